@@ -1,0 +1,196 @@
+/* Reads PostgreSQL's own structures from inside the current backend, while they cannot change. */
+#pragma once
+
+#include "members.h"
+#include "postgres.h"
+
+#define MILLISECOND 1000000ULL
+#define WALK_BUDGET MILLISECOND
+#define INDEX_SIZE 256
+
+struct scratch {
+	__u64 node;   /* the next context to read */
+	__u64 parent; /* what its parent must be, or 0 on the way back up */
+	__u8 index[INDEX_SIZE]; /* by hash of the name: 1 + its place in capture.contexts */
+	struct capture capture;
+};
+
+/* One slot for each program: another may run on the same CPU before it has finished. */
+enum slot { SLOT_GROWTH, SLOT_MAPPING, SLOT_SIGNAL, SLOT_EXIT, SLOT_COUNT };
+
+struct {
+	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
+	__uint(max_entries, SLOT_COUNT);
+	__type(key, __u32);
+	__type(value, struct scratch);
+} scratches SEC(".maps");
+
+/* Remembered, because PostgreSQL forgets the index before the process exits. */
+static __always_inline __u64 find_status(struct member *member)
+{
+	__s32 index;
+	if (!member->status && cluster.status_array && !READ_USER(index, cluster.status_index) &&
+	    index >= cluster.first_status_index)
+		member->status = cluster.status_array +
+				 (__u64)(index - cluster.first_status_index) * cluster.status_size;
+	return member->status;
+}
+
+static __always_inline void read_usage(struct usage *usage)
+{
+	bpf_probe_read_user(&usage->blocks_read, 16, (void *)(cluster.buffer_usage + 8));
+	READ_USER(usage->temp_blocks_written, cluster.buffer_usage + 72);
+	bpf_probe_read_user(&usage->wal_images, 16, (void *)(cluster.wal_usage + 8));
+}
+
+static __always_inline void count_context(struct scratch *scratch, struct pg_context *context)
+{
+	struct capture *capture = &scratch->capture;
+	/* Like PostgreSQL, call a hash table by its own name. */
+	__u64 name = context->name == cluster.dynahash_name && context->ident ? context->ident
+									      : context->name;
+	__u32 hash = name * 0x9e3779b97f4a7c15ULL >> 56;
+	struct context_total *total = &capture->contexts[0]; /* takes what finds no room */
+
+	for (__u32 probe = 0; probe < 8; probe++) {
+		__u8 *entry = &scratch->index[(hash + probe) % INDEX_SIZE];
+		__u64 place = *entry ? *entry : capture->context_count;
+		barrier_var(place);
+		if (place >= CONTEXT_NAMES)
+			break;
+		struct context_total *candidate = &capture->contexts[place];
+		if (!*entry) {
+			*entry = capture->context_count++;
+			candidate->name = name;
+			candidate->bytes = candidate->count = 0;
+			READ_USER_TEXT(candidate->text, name);
+		} else if (candidate->name != name) {
+			continue;
+		}
+		total = candidate;
+		break;
+	}
+	total->bytes += context->allocated;
+	total->count++;
+}
+
+/* Moves one context along the tree, depth first. Returns whether the walk goes on. */
+__noinline int walk_step(__u32 slot)
+{
+	struct scratch *scratch = bpf_map_lookup_elem(&scratches, &slot);
+	struct pg_context context;
+	if (!scratch || READ_USER(context, scratch->node))
+		return 0;
+
+	if (scratch->parent) {
+		if (context.parent && context.parent != scratch->parent)
+			return 0;
+		count_context(scratch, &context);
+		if (context.first_child) {
+			scratch->parent = scratch->node;
+			scratch->node = context.first_child;
+			return 1;
+		}
+	}
+	if (!context.parent) {
+		scratch->capture.walk = WALK_COMPLETE;
+		return 0;
+	}
+	scratch->node = context.next ? context.next : context.parent;
+	scratch->parent = context.next ? context.parent : 0;
+	return 1;
+}
+
+/* Two nested loops stand in for bpf_loop, which Linux 5.10 lacks. */
+__noinline int walk_steps(__u32 slot)
+{
+	for (int step = 0; step < 256; step++)
+		if (!walk_step(slot))
+			return 0;
+	return 1;
+}
+
+__noinline int walk_contexts(__u32 slot, __u64 budget)
+{
+	struct scratch *scratch = bpf_map_lookup_elem(&scratches, &slot);
+	if (!scratch)
+		return 0;
+	__builtin_memset(scratch->index, 0, sizeof(scratch->index));
+	__builtin_memset(&scratch->capture.contexts[0], 0, sizeof(struct context_total));
+	scratch->capture.context_count = 1;
+	scratch->capture.walk = WALK_CUT_SHORT;
+	scratch->node = scratch->parent = user_word(cluster.top_context);
+
+	__u64 deadline = bpf_ktime_get_ns() + budget;
+	for (int round = 0; round < 512; round++)
+		if (!walk_steps(slot) || bpf_ktime_get_ns() > deadline)
+			break;
+	return 0;
+}
+
+static __always_inline void read_session(struct capture *capture, struct member *member)
+{
+	__u64 status = find_status(member);
+	struct pg_status_head *head = (void *)capture->status;
+	struct pg_status_tail *tail = (void *)(capture->status + STATUS_TAIL);
+
+	READ_USER(capture->status, status);
+	READ_USER_TEXT(capture->application, tail->application);
+	READ_USER_TEXT(capture->activity, tail->activity);
+	/*
+	 * An exiting backend has given its entry up, and the next may be writing to it. The text is
+	 * whole and ours only if the entry is still unchanged after the copy.
+	 */
+	__u32 change_count;
+	capture->has_status = !READ_USER(change_count, status) && change_count % 2 == 0 &&
+			      change_count == head->change_count &&
+			      head->process_start == user_word(cluster.start_timestamp);
+
+	__u64 names = user_word(cluster.port) + cluster.port_database;
+	READ_USER_TEXT(capture->database, user_word(names));
+	READ_USER_TEXT(capture->user, user_word(names + 8));
+	READ_USER(capture->leader,
+		  user_word(user_word(cluster.proc) + cluster.proc_leader) + cluster.proc_pid);
+	for (int setting = 0; setting < SETTING_COUNT; setting++)
+		READ_USER(capture->settings[setting], cluster.settings[setting]);
+	capture->usage_at_start = member->usage_at_start;
+	read_usage(&capture->usage);
+}
+
+/* Sends the current backend's state, with its contexts if `budget` allows any time for them. */
+__noinline int send_capture(__u32 slot, __u32 kind, __u64 detail, __u64 budget)
+{
+	struct member *member = find_member(current_tgid());
+	struct scratch *scratch = bpf_map_lookup_elem(&scratches, &slot);
+	if (!member || !scratch)
+		return 0;
+	struct capture *capture = &scratch->capture;
+
+	stamp(&capture->header, kind, member, detail);
+	read_process(&capture->process, current_task(), member);
+	read_session(capture, member);
+	capture->walk = WALK_SKIPPED;
+	capture->context_count = 0;
+	if (budget && cluster.top_context)
+		walk_contexts(slot, budget);
+
+	__u64 count = capture->context_count;
+	barrier_var(count);
+	if (count > CONTEXT_NAMES)
+		return 0;
+	/* The inspector finishes a walk that was cut short, and has to hurry to do so. */
+	_Bool urgent = kind == EVENT_GROWTH ? capture->walk == WALK_CUT_SHORT : kind != EVENT_LAST_LOOK;
+	__u64 size = __builtin_offsetof(struct capture, contexts) + count * sizeof(struct context_total);
+	if (bpf_ringbuf_output(&events, capture, size, wakeup(urgent)))
+		__sync_fetch_and_add(&lost_events, 1);
+	return 0;
+}
+
+/* Names a backend before its memory goes, however briefly it lived. */
+static __always_inline void last_look(struct member *member, enum slot slot)
+{
+	if (member->looked_last)
+		return;
+	member->looked_last = 1;
+	send_capture(slot, EVENT_LAST_LOOK, 0, 0);
+}

@@ -1,0 +1,158 @@
+/* What passes between BPF and user space. The Rust types are generated from these. */
+#pragma once
+
+#define NAME_LEN 64
+#define ACTIVITY_LEN 1024
+#define STATUS_LEN 448
+#define SETTING_COUNT 6
+#define CONTEXT_NAMES 96
+#define STACK_PAGE 4096
+
+/* Where the traced cluster keeps things. An address of 0 means "not known". */
+struct cluster {
+	__u64 top_context;
+	__u64 dynahash_name;
+	__u64 status_array;
+	__u64 status_index; /* &MyProcNumber, or &MyBackendId before 17 */
+	__u64 start_timestamp;
+	__u64 port;
+	__u64 proc;
+	__u64 buffer_usage;
+	__u64 wal_usage;
+	__u64 settings[SETTING_COUNT];
+	__u32 status_size;
+	__s32 first_status_index;
+	__u32 port_database;
+	__u32 proc_pid;
+	__u32 proc_leader;
+	__u32 state_running;
+	__u32 kind_autovacuum;
+};
+
+/* PostgreSQL's running totals of the work that a backend has done. */
+struct usage {
+	__u64 blocks_read;
+	__u64 blocks_dirtied;
+	__u64 temp_blocks_written;
+	__u64 wal_images;
+	__u64 wal_bytes;
+};
+
+/* The statement under which a backend's memory last moved. Sizes are bytes. */
+struct statement {
+	__u64 id; /* its start, in PostgreSQL's clock; 0 between statements */
+	__u64 base;
+	__u64 peak;
+	__u64 dsm_peak;
+	__u64 index_passes;
+};
+
+/* One process's figures. Sizes are bytes. */
+struct process {
+	__u32 pid;       /* in the tracer's PID namespace */
+	__u32 inner_pid; /* in its own */
+	__u64 started;   /* nanoseconds since boot */
+	__u32 has_memory;
+	__s32 oom_score_adj;
+	__u64 anon;
+	__u64 file;
+	__u64 shmem;
+	__u64 swap;
+	__u64 hugetlb;
+	__u64 page_tables;
+	__u64 virtual_size;
+	__u64 peak_private;
+	__u64 cpu_ns;
+	__u64 minor_faults;
+	__u64 major_faults;
+	__u64 tlb_flushes;
+	__u64 read_chars;
+	__u64 read_bytes;
+	__u64 write_bytes;
+	__u64 map_calls;
+	__u64 unmap_calls;
+	__u64 mapped;
+	__u64 unmapped;
+	struct statement statement;
+};
+
+enum event_kind {
+	EVENT_GROWTH,        /* struct capture: a statement reached a new high-water mark */
+	EVENT_LAST_LOOK,     /* struct capture: the process is exiting */
+	EVENT_FATAL_SIGNAL,  /* struct capture; detail is the signal */
+	EVENT_FAILED_ALLOC,  /* struct capture; detail is the size asked for */
+	EVENT_STATEMENT_END, /* struct statement_end */
+	EVENT_STACK,         /* struct stack, then its bytes; detail is the growth it stands for */
+	EVENT_KILL,          /* struct kill; detail is the signal */
+	EVENT_OOM_VICTIM,    /* struct header */
+	EVENT_EXIT,          /* struct exit; detail is the wait status */
+};
+
+struct header {
+	__u32 kind;
+	__u32 pid;
+	__u64 at; /* nanoseconds since boot */
+	__u64 detail;
+};
+
+/* All the memory contexts that share one name. */
+struct context_total {
+	__u64 name; /* the address of the name */
+	__u64 bytes;
+	__u32 count;
+	__u8 text[44]; /* the name itself, if its page was mapped */
+};
+
+enum walk_result { WALK_SKIPPED, WALK_COMPLETE, WALK_CUT_SHORT };
+
+/* A backend as seen from inside itself. Only the used part of `contexts` is sent. */
+struct capture {
+	struct header header;
+	struct process process;
+	struct usage usage_at_start;
+	struct usage usage;
+	__u64 settings[SETTING_COUNT];
+	__u32 leader;
+	__u32 has_status;
+	__u8 status[STATUS_LEN];
+	__u8 database[NAME_LEN];
+	__u8 user[NAME_LEN];
+	__u8 application[NAME_LEN];
+	__u8 activity[ACTIVITY_LEN];
+	__u32 walk;
+	__u32 context_count;
+	struct context_total contexts[CONTEXT_NAMES];
+};
+
+struct statement_end {
+	struct header header; /* detail is the private memory that it ended with */
+	struct statement statement;
+	struct usage usage;
+	__u64 ended; /* at the latest, in PostgreSQL's clock */
+};
+
+struct registers {
+	__u64 pc;
+	__u64 sp;
+	__u64 fp;
+	__u64 lr;
+};
+
+struct stack {
+	struct header header;
+	__u64 statement;
+	struct registers registers; /* the bytes that follow start at sp's page */
+};
+
+struct kill {
+	struct header header;
+	struct process process;
+	__u32 sender;
+	__u32 from_kernel;
+	__u8 sender_name[16];
+};
+
+struct exit {
+	struct header header;
+	struct process process;
+};

@@ -1,0 +1,92 @@
+/* Births and deaths: fork, fatal signals, OOM kills and exit. */
+#include "capture.h"
+
+enum { SIGQUIT = 3, SIGILL = 4, SIGABRT = 6, SIGBUS = 7, SIGKILL = 9, SIGSEGV = 11 };
+
+SEC("tp_btf/sched_process_fork")
+int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
+{
+	if (postmaster_tgid && parent->tgid == postmaster_tgid && child->pid == child->tgid)
+		adopt(child);
+	return 0;
+}
+
+static __always_inline _Bool is_fatal(int signal)
+{
+	return signal == SIGKILL || signal == SIGSEGV || signal == SIGABRT || signal == SIGBUS ||
+	       signal == SIGILL;
+}
+
+/* Runs in the sender: for an OOM kill, the task whose allocation could not be met. */
+SEC("tp_btf/signal_generate")
+int BPF_PROG(on_signal_sent, int signal, void *info, struct task_struct *target)
+{
+	/* A fault is no message from anyone, and an embedded JVM makes them on purpose. */
+	if (!is_fatal(signal) || (signal != SIGKILL && target->tgid == current_tgid()))
+		return 0;
+	struct member *member = find_member(target->tgid);
+	struct kill *event = member ? reserve(sizeof(*event)) : NULL;
+	if (!event)
+		return 0;
+	stamp(&event->header, EVENT_KILL, member, signal);
+	read_process(&event->process, target, member);
+	event->sender = pid_at_level(current_task(), tracer_level);
+	event->from_kernel = (__u64)info == SEND_SIG_PRIV;
+	bpf_get_current_comm(event->sender_name, sizeof(event->sender_name));
+	bpf_ringbuf_submit(event, wakeup(1));
+	return 0;
+}
+
+/* This also fires for a task that was exiting anyway: it takes the kernel's SIGKILL as well. */
+SEC("tp_btf/mark_victim")
+int on_oom_victim(__u64 *arguments)
+{
+	struct member *member = find_member(victim_tgid(arguments[0]));
+	struct header *event = member ? reserve(sizeof(*event)) : NULL;
+	if (!event)
+		return 0;
+	stamp(event, EVENT_OOM_VICTIM, member, 0);
+	bpf_ringbuf_submit(event, wakeup(1));
+	return 0;
+}
+
+/*
+ * Runs in the dying process, with its memory intact and interrupts off. SIGQUIT is how the
+ * postmaster ends every other backend after a crash.
+ */
+SEC("tp_btf/signal_deliver")
+int BPF_PROG(on_signal_delivered, int signal, void *info, struct k_sigaction *action)
+{
+	if (!is_fatal(signal) && signal != SIGQUIT)
+		return 0;
+	struct member *member = find_member(current_tgid());
+	if (!member || member->looked_last || (signal != SIGQUIT && action->sa.sa_handler))
+		return 0;
+	member->looked_last = 1;
+	send_capture(SLOT_SIGNAL, EVENT_FATAL_SIGNAL, signal,
+		     signal == SIGQUIT ? WALK_BUDGET : 10 * WALK_BUDGET);
+	return 0;
+}
+
+/* Newer kernels fire this while the address space is still there, older ones after. */
+SEC("tp_btf/sched_process_exit")
+int BPF_PROG(on_exit, struct task_struct *task)
+{
+	__u32 tgid = task->tgid;
+	struct member *member = task->pid == tgid ? find_member(tgid) : NULL;
+	if (!member)
+		return 0;
+	if (task->mm)
+		last_look(member, SLOT_EXIT);
+
+	struct exit *event = reserve(sizeof(*event));
+	if (event) {
+		stamp(&event->header, EVENT_EXIT, member, task->exit_code);
+		read_process(&event->process, task, member);
+		bpf_ringbuf_submit(event, wakeup(tgid == postmaster_tgid || task->exit_code & 0x7f));
+	}
+	if (tgid == postmaster_tgid)
+		postmaster_tgid = 0;
+	bpf_map_delete_elem(&members, &tgid);
+	return 0;
+}

@@ -1,0 +1,125 @@
+/* brk, mmap, munmap and mremap: their volume, dynamic shared memory, and allocations that fail. */
+#include "statement.h"
+
+#define MAP_SHARED 0x1
+#define MAP_FIXED 0x10
+#define MAP_ANONYMOUS 0x20
+
+static __always_inline __u64 nondata_pages(struct mm_struct *mm)
+{
+	return BPF_CORE_READ(mm, total_vm) - BPF_CORE_READ(mm, data_vm) - BPF_CORE_READ(mm, stack_vm);
+}
+
+/*
+ * Calls are seen as they start, which spares every process a second hook. One that asked for
+ * memory and left the address space as it was has failed, and malloc always tries again before
+ * it gives up: so the contexts are still whole when that shows.
+ */
+static __always_inline void settle_previous_call(struct member *member, struct mm_struct *mm)
+{
+	if (member->asked && BPF_CORE_READ(mm, total_vm) == member->total_vm_before) {
+		member->mapped -= member->asked;
+		follow_statement();
+		if (!member->failed)
+			send_capture(SLOT_MAPPING, EVENT_FAILED_ALLOC, member->asked, 10 * WALK_BUDGET);
+		member->failed = 1;
+	}
+	if (member->nondata_vm_before) {
+		__u64 detached = pages_to_bytes(member->nondata_vm_before - nondata_pages(mm));
+		member->dsm -= detached < member->dsm ? detached : member->dsm;
+	}
+	member->asked = member->nondata_vm_before = 0;
+}
+
+static __always_inline void attach_dsm(struct member *member, __u64 bytes)
+{
+	follow_statement();
+	member->dsm += bytes;
+	if (member->dsm > member->statement.dsm_peak)
+		member->statement.dsm_peak = member->dsm;
+	mark_high_water(member, SLOT_MAPPING);
+}
+
+static __always_inline void count_call(struct member *member, long number, void *registers)
+{
+	struct task_struct *task = current_task();
+	struct mm_struct *mm = BPF_CORE_READ(task, mm);
+	/* Another thread's call may still be under way, so only the main thread's are settled. */
+	_Bool main_thread = (__u32)bpf_get_current_pid_tgid() == current_tgid();
+	_Bool allocates = 1;
+	long change;
+
+	if (main_thread)
+		settle_previous_call(member, mm);
+	if (number == NR_BRK) {
+		__u64 end = SYSCALL_ARG1(registers);
+		change = end ? end - BPF_CORE_READ(mm, brk) : 0;
+	} else if (number == NR_MREMAP) {
+		change = SYSCALL_ARG3(registers) - SYSCALL_ARG2(registers);
+	} else if (number == NR_MUNMAP) {
+		change = -SYSCALL_ARG2(registers);
+		if (member->dsm)
+			member->nondata_vm_before = nondata_pages(mm);
+	} else {
+		__u64 flags = SYSCALL_ARG4(registers) & (MAP_SHARED | MAP_FIXED | MAP_ANONYMOUS);
+		change = SYSCALL_ARG2(registers);
+		allocates = flags == MAP_ANONYMOUS;
+		if (flags == MAP_SHARED)
+			attach_dsm(member, change);
+	}
+
+	if (change < 0) {
+		member->unmap_calls++;
+		member->unmapped -= change;
+	} else if (change > 0) {
+		member->map_calls++;
+		member->mapped += change;
+		if (allocates && main_thread && change >> page_shift) {
+			member->asked = change;
+			member->total_vm_before = BPF_CORE_READ(mm, total_vm);
+		}
+	}
+	if (member->is_autovacuum)
+		follow_statement();
+}
+
+static __always_inline _Bool is_mapping_call(long number)
+{
+	return number == NR_BRK || number == NR_MMAP || number == NR_MUNMAP || number == NR_MREMAP;
+}
+
+/* Each of the four calls takes the lock for writing once. No other system call pays for this. */
+SEC("tp_btf/mmap_lock_start_locking")
+int BPF_PROG(on_mmap_lock, struct mm_struct *mm, _Bool write)
+{
+	struct member *member = find_member(current_tgid());
+	if (!member || member->mm != (__u64)mm)
+		return 0;
+	if (write) {
+		void *registers = user_registers();
+		long number = SYSCALL_NUMBER(registers);
+		if (is_mapping_call(number))
+			count_call(member, number, registers);
+		return 0;
+	}
+	struct task_struct *task = current_task();
+	if (BPF_CORE_READ(task, flags) & PF_EXITING && BPF_CORE_READ(task, pid) == current_tgid())
+		last_look(member, SLOT_MAPPING);
+	return 0;
+}
+
+/* For kernels that lack that tracepoint, or that build a cgroup's path each time it fires. */
+SEC("tp_btf/sys_enter")
+int BPF_PROG(on_syscall, void *registers, long number)
+{
+	if (!is_mapping_call(number) && number != NR_EXIT_GROUP)
+		return 0;
+	struct member *member = find_member(current_tgid());
+	if (!member)
+		return 0;
+	if (number == NR_EXIT_GROUP)
+		last_look(member, SLOT_MAPPING);
+	else
+		count_call(member, number, registers);
+	return 0;
+}

@@ -1,0 +1,152 @@
+/* The cluster's processes, and the ring buffer that reports on them. */
+#pragma once
+
+#include "pids.h"
+#include "rss.h"
+
+#define MAX_MEMBERS 16384
+#define RING_BYTES (4 << 20)
+
+struct member {
+	/* Read at every page fault. */
+	__u64 mm;
+	__u64 peak;
+	__u64 checked; /* private bytes when the statement was last looked up */
+	long drift;    /* pages that other CPUs have not yet folded into the shared count */
+	__u32 drift_cpu;
+	__u32 is_autovacuum;
+
+	__u32 pid;
+	__u32 inner_pid;
+	__u64 started;
+	__u64 fingerprint; /* of the figures that were last reported */
+	__u64 status;      /* the address of its PgBackendStatus */
+	__u64 sampled;     /* private bytes at the last stack sample, or the least since */
+	__u64 next_walk;   /* the time before which it has had its share of context walks */
+	__u32 looked_last;
+
+	struct statement statement;
+	struct usage usage_at_start;
+	__u32 announced; /* user space has heard of this statement */
+	__u32 failed;    /* and that one of its allocations failed */
+	__u64 next_mark;
+	__u64 dsm;
+
+	__u64 map_calls, unmap_calls, mapped, unmapped;
+	/* The previous mapping call, whose outcome shows only at the next. */
+	__u64 asked, total_vm_before, nondata_vm_before;
+};
+
+struct {
+	__uint(type, BPF_MAP_TYPE_HASH);
+	__uint(max_entries, MAX_MEMBERS);
+	__type(key, __u32); /* tgid in the initial PID namespace */
+	__type(value, struct member);
+} members SEC(".maps");
+
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, RING_BYTES);
+} events SEC(".maps");
+
+struct cluster cluster;
+__u32 postmaster_tgid;
+__u32 tracer_level;
+__u64 lost_events;
+
+static const struct member blank_member = { .drift_cpu = -1 };
+
+static __always_inline struct member *find_member(__u32 tgid)
+{
+	return bpf_map_lookup_elem(&members, &tgid);
+}
+
+static __always_inline __u64 private_bytes(struct mm_struct *mm)
+{
+	return pages_to_bytes(RSS_EXACT(mm, RSS_ANON)) + pages_to_bytes(RSS_EXACT(mm, RSS_SWAP));
+}
+
+static __always_inline struct member *adopt(struct task_struct *task)
+{
+	__u32 tgid = task->tgid;
+	bpf_map_update_elem(&members, &tgid, &blank_member, BPF_ANY);
+	struct member *member = find_member(tgid);
+	if (!member) {
+		__sync_fetch_and_add(&lost_events, 1);
+		return NULL;
+	}
+	struct mm_struct *mm = BPF_CORE_READ(task, mm);
+	member->pid = pid_at_level(task, tracer_level);
+	member->inner_pid = pid_at_level(task, namespace_level(task));
+	member->started = task->start_boottime;
+	member->peak = member->checked = member->sampled = private_bytes(mm);
+	member->mm = (__u64)mm; /* last: the fault hook ignores the member until this is set */
+	return member;
+}
+
+static __always_inline void read_process(struct process *out, struct task_struct *task,
+					 struct member *member)
+{
+	struct mm_struct *mm = BPF_CORE_READ(task, mm);
+
+	out->pid = member->pid;
+	out->inner_pid = member->inner_pid;
+	out->started = member->started;
+	out->has_memory = mm != NULL;
+	out->oom_score_adj = BPF_CORE_READ(task, signal, oom_score_adj);
+	out->anon = pages_to_bytes(RSS_EXACT(mm, RSS_ANON));
+	out->file = pages_to_bytes(RSS_EXACT(mm, RSS_FILE));
+	out->shmem = pages_to_bytes(RSS_EXACT(mm, RSS_SHMEM));
+	out->swap = pages_to_bytes(RSS_EXACT(mm, RSS_SWAP));
+	out->hugetlb = 0;
+	if (bpf_core_field_exists(mm->hugetlb_usage))
+		out->hugetlb = pages_to_bytes(BPF_CORE_READ(mm, hugetlb_usage.counter));
+	out->page_tables = BPF_CORE_READ(mm, pgtables_bytes.counter);
+	out->virtual_size = pages_to_bytes(BPF_CORE_READ(mm, total_vm));
+	if (mm && out->anon + out->swap > member->peak)
+		member->peak = out->anon + out->swap;
+	out->peak_private = member->peak;
+	out->cpu_ns = BPF_CORE_READ(task, se.sum_exec_runtime);
+	out->minor_faults = BPF_CORE_READ(task, min_flt);
+	out->major_faults = BPF_CORE_READ(task, maj_flt);
+	out->tlb_flushes = tlb_flushes(mm);
+	out->read_chars = out->read_bytes = out->write_bytes = 0;
+	if (bpf_core_field_exists(task->ioac.rchar) && bpf_core_field_exists(task->ioac.read_bytes)) {
+		out->read_chars = BPF_CORE_READ(task, ioac.rchar);
+		out->read_bytes = BPF_CORE_READ(task, ioac.read_bytes);
+		out->write_bytes = BPF_CORE_READ(task, ioac.write_bytes);
+	}
+	out->map_calls = member->map_calls;
+	out->unmap_calls = member->unmap_calls;
+	out->mapped = member->mapped;
+	out->unmapped = member->unmapped;
+	out->statement = member->statement;
+}
+
+static __always_inline void stamp(struct header *header, enum event_kind kind,
+				  struct member *member, __u64 detail)
+{
+	header->kind = kind;
+	header->pid = member->pid;
+	header->at = bpf_ktime_get_boot_ns();
+	header->detail = detail;
+}
+
+static __always_inline __u64 ring_backlog(void)
+{
+	return bpf_ringbuf_query(&events, BPF_RB_AVAIL_DATA);
+}
+
+/* Waking the tracer costs the backend an interrupt, so most events wait for the next tick. */
+static __always_inline __u64 wakeup(_Bool urgent)
+{
+	return urgent || ring_backlog() > RING_BYTES / 8 ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP;
+}
+
+static __always_inline void *reserve(__u64 size)
+{
+	void *event = bpf_ringbuf_reserve(&events, size, 0);
+	if (!event)
+		__sync_fetch_and_add(&lost_events, 1);
+	return event;
+}

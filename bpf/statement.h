@@ -1,0 +1,76 @@
+/* Ties a backend's growth to the statement that it is running. */
+#pragma once
+
+#include "capture.h"
+
+#define MEGABYTE (1ULL << 20)
+
+/* Context walks may take this fraction of a backend's time. */
+#define WALK_SHARE 200
+
+static __always_inline void end_statement(struct member *member, __u64 ended)
+{
+	struct statement_end *event = reserve(sizeof(*event));
+	if (!event)
+		return;
+	stamp(&event->header, EVENT_STATEMENT_END, member, member->checked);
+	event->statement = member->statement;
+	event->ended = ended;
+	read_usage(&event->usage);
+	bpf_ringbuf_submit(event, wakeup(0));
+}
+
+/* Notices that the statement has changed. Its start time tells one from the next. */
+__noinline int follow_statement(void)
+{
+	struct member *member = find_member(current_tgid());
+	if (!member)
+		return 0;
+	struct pg_status_head head;
+	struct pg_status_tail tail;
+	__u64 status = find_status(member);
+	if (READ_USER(head, status) || READ_USER(tail, status + STATUS_TAIL) || head.change_count % 2)
+		return 0;
+
+	_Bool running = head.pid == member->inner_pid && tail.state == cluster.state_running;
+	__u64 id = running ? head.query_start : 0;
+	if (head.pid == member->inner_pid)
+		member->is_autovacuum = head.kind == cluster.kind_autovacuum;
+	if (id != member->statement.id) {
+		if (member->announced)
+			end_statement(member, running ? head.query_start : head.state_start);
+		member->statement = (struct statement){
+			.id = id,
+			.base = member->checked,
+			.peak = member->checked,
+		};
+		member->announced = member->failed = member->dsm = 0;
+		/* Every autovacuum run is of interest, whether or not it grows. */
+		member->next_mark = member->is_autovacuum ? 0 : MEGABYTE;
+		read_usage(&member->usage_at_start);
+	}
+	if (tail.command == COMMAND_VACUUM &&
+	    tail.progress[PROGRESS_INDEX_PASSES] > member->statement.index_passes)
+		member->statement.index_passes = tail.progress[PROGRESS_INDEX_PASSES];
+	return 0;
+}
+
+/* Captures the backend whenever its statement has grown by another twelfth. */
+static __always_inline void mark_high_water(struct member *member, enum slot slot)
+{
+	struct statement *statement = &member->statement;
+	__u64 grown = statement->peak - statement->base + statement->dsm_peak;
+	if (!statement->id || grown < member->next_mark)
+		return;
+
+	__u64 now = bpf_ktime_get_ns();
+	_Bool may_walk = now >= member->next_walk;
+	if (member->announced && !may_walk)
+		return;
+	send_capture(slot, EVENT_GROWTH, 0, may_walk ? WALK_BUDGET : 0);
+	member->announced = 1;
+	if (may_walk) {
+		member->next_walk = now + (bpf_ktime_get_ns() - now) * WALK_SHARE;
+		member->next_mark = grown + (grown / 12 > MEGABYTE ? grown / 12 : MEGABYTE);
+	}
+}

@@ -1,0 +1,125 @@
+//! Turns what the probes have counted into a `Trace`.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::Window;
+use crate::{
+    kernel::Clock,
+    process::proc_path,
+    recording::{Level, Pid, Trace, TracedContext, TracedStack},
+    text::{Text, counted},
+};
+
+impl Window {
+    fn contexts(&self) -> Vec<TracedContext> {
+        let mut by_name: FxHashMap<Text, (u64, u64)> = FxHashMap::default();
+        for (address, total) in self.uprobes.contexts() {
+            let name = self
+                .inspector
+                .server
+                .constant(address)
+                .map(Text::from_c)
+                .or(Text::from_c(&total.text).non_empty());
+            let nameless = if address == 0 && self.trace.level == Level::Malloc {
+                "(in no AllocSet)"
+            } else {
+                "(other names)"
+            };
+            let sum = by_name.entry(name.unwrap_or_else(|| nameless.into())).or_default();
+            *sum = (sum.0 + total.calls, sum.1 + total.bytes);
+        }
+        let contexts = by_name.into_iter().map(|(name, (calls, bytes))| TracedContext { name, calls, bytes });
+        contexts.sorted_by_key(|context| (Reverse(context.bytes), context.name.clone())).collect()
+    }
+
+    /// By path: the bytes that are still allocated, and the age of the oldest in seconds.
+    fn outstanding(&self) -> FxHashMap<u64, (u64, f64)> {
+        let now = Clock::nanoseconds();
+        let alive: Vec<Pid> =
+            self.trace.pids.iter().copied().filter(|pid| proc_path(*pid, "").exists()).collect();
+        let mut by_path: FxHashMap<u64, (u64, f64)> = FxHashMap::default();
+        for (_, block) in self.uprobes.blocks().iter().filter(|(key, _)| alive.contains(&(key.pid as Pid))) {
+            let (bytes, oldest) = by_path.entry(block.path).or_default();
+            *bytes += block.bytes;
+            *oldest = oldest.max((now.saturating_sub(block.at) / 1_000_000) as f64 / 1e3);
+        }
+        by_path
+    }
+
+    pub(super) fn summarise(&mut self, most_stacks: usize) -> Trace {
+        let probe_at = |address| self.plan.probes.iter().find(|probe| probe.address == address);
+        let mut calls: BTreeMap<Text, u64> = BTreeMap::new();
+        let mut stacks: FxHashMap<Vec<Text>, TracedStack> = FxHashMap::default();
+        let mut outstanding = self.plan.probes.iter().any(|probe| probe.returns).then(|| self.outstanding());
+
+        // Paths are read before sites, which are counted first: so no site has fewer calls than its paths.
+        let paths = self.uprobes.paths();
+        for (address, site) in self.uprobes.sites() {
+            probe_at(address)
+                .into_iter()
+                .for_each(|probe| *calls.entry(probe.function.name.into()).or_default() += site.calls);
+        }
+        for (id, path) in paths {
+            let Some(probe) = probe_at(path.site) else { continue };
+            let name = if probe.by_caller {
+                self.plan.called_through(probe, path.caller)
+            } else {
+                Some(probe.function.name)
+            };
+            if name != Some(probe.function.name) {
+                calls
+                    .entry(probe.function.name.into())
+                    .and_modify(|count| *count = count.saturating_sub(path.calls));
+                name.into_iter().for_each(|name| *calls.entry(name.into()).or_default() += path.calls);
+            }
+            if path.bytes == 0 || name.is_none() {
+                continue;
+            }
+            let frames = self.frames.get(&id).cloned().unwrap_or_else(|| vec!["[unknown]".into()]);
+            let stack = stacks.entry(frames).or_default();
+            stack.calls += path.calls;
+            stack.bytes += path.bytes;
+            if let Some(outstanding) = &mut outstanding {
+                let (bytes, oldest) = outstanding.remove(&id).unzip();
+                *stack.outstanding_bytes.get_or_insert(0) += bytes.unwrap_or(0);
+                stack.oldest_seconds = oldest.into_iter().chain(stack.oldest_seconds).reduce(f64::max);
+            }
+        }
+        let stacks = stacks.into_iter().map(|(frames, stack)| TracedStack { frames, ..stack });
+        let mut stacks = stacks
+            .sorted_by_key(|stack| Reverse((stack.outstanding_bytes, stack.bytes, stack.frames.clone())))
+            .collect_vec();
+        if stacks.len() > most_stacks {
+            let rest = stacks.split_off(most_stacks);
+            stacks.push(TracedStack {
+                frames: vec!["[other stacks]".into()],
+                calls: rest.iter().map(|stack| stack.calls).sum(),
+                bytes: rest.iter().map(|stack| stack.bytes).sum(),
+                outstanding_bytes: rest.iter().map(|stack| stack.outstanding_bytes).sum(),
+                oldest_seconds: None,
+            });
+        }
+
+        let contexts = self.contexts();
+        let globals = self.uprobes.globals();
+        let classes = globals.sizes.iter().enumerate().filter(|(_, calls)| **calls > 0);
+        let mut trace = Trace {
+            calls,
+            bytes: globals.total_bytes,
+            sizes: classes.map(|(class, calls)| (1 << class, *calls)).collect(),
+            contexts,
+            stacks,
+            ..self.trace.clone()
+        };
+        if globals.untracked_blocks > 0 {
+            let untracked = counted(globals.untracked_blocks, "allocation");
+            trace.notes.push(
+                format!("Too many blocks were outstanding: {untracked} are left out of that figure").into(),
+            );
+        }
+        trace
+    }
+}

@@ -1,0 +1,365 @@
+//! Watches one cluster, and turns all that it learns into the stream of ticks.
+
+mod attachment;
+mod deaths;
+mod growth;
+mod hooks;
+mod inspection;
+mod processes;
+mod runner;
+mod schedule;
+mod statements;
+mod tracing;
+mod watched;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+pub use self::{
+    attachment::Attachment,
+    inspection::Inspector,
+    runner::{Command, Feed},
+};
+use self::{
+    deaths::Deaths,
+    growth::GrowthByStack,
+    processes::Processes,
+    schedule::{Outcome, Schedule},
+    statements::Statements,
+    tracing::Tracing,
+    watched::Watched,
+};
+use crate::{
+    calls::Terms,
+    kernel::{Cgroups, Clock, CounterSet, Polling, Sampler, Tracer, cpu_time, read_host},
+    process::Remote,
+    recording::{Cluster, Event, Happening, Pid, Shared, Tick, Trace},
+    sql::Literals,
+    stacks::Stacks,
+    target::{Postmaster, Target},
+    text::{Text, counted},
+    units::Time,
+};
+
+/// How often the slower facts are read again, and every process whether or not it seems changed.
+const BETWEEN_SURVEYS: Duration = Duration::from_secs(10);
+/// How long a tick waits for its inspections. Those that take longer go into a later one.
+const PATIENCE: Duration = Duration::from_millis(40);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub target: Target,
+    pub literals: Literals,
+    pub interval: Duration,
+    pub use_bpf: bool,
+    pub counters: CounterSet,
+    /// Traces the whole cluster from the start.
+    pub trace: Option<Terms>,
+}
+
+/// One run of a postmaster.
+struct Run {
+    attachment: Attachment,
+    stacks: Stacks,
+    cgroups: Cgroups,
+}
+
+pub struct Collector {
+    options: Options,
+    clock: Clock,
+    sampler: Box<dyn Sampler>,
+    /// It outlives its postmaster, whose backends have yet to be seen out.
+    run: Option<Run>,
+    processes: Processes,
+    schedule: Schedule,
+    statements: Statements,
+    growth: GrowthByStack,
+    deaths: Deaths,
+    watched: Watched,
+    tracing: Option<Tracing>,
+    /// What is missing whichever the cluster.
+    missing: Vec<Text>,
+    cluster: Cluster,
+    shared: Option<Shared>,
+    surveyed: Option<Instant>,
+    /// Fills up until the next is due.
+    tick: Tick,
+    /// As of the last tick.
+    recorded: (Cluster, Option<Shared>),
+    lost_events: u64,
+    cpu_time: Duration,
+}
+
+impl Collector {
+    pub fn new(options: Options) -> Result<Self> {
+        let clock = Clock::new();
+        let found = options.target.find()?;
+        let tracer = if options.use_bpf {
+            Tracer::load().map_err(|error| format!("{error:#}"))
+        } else {
+            Err("--no-bpf".into())
+        };
+        let missing = tracer.as_ref().err().map(|reason| {
+            format!("Short-lived backends, peaks between ticks, stacks and the state at a death are missing without BPF: {reason}")
+        });
+        let watched = Watched::new(options.counters, clock.now());
+        let mut collector = Self {
+            cluster: Cluster {
+                no_hardware: watched.unavailable.clone(),
+                hooked: tracer.is_ok(),
+                counts_tlb_flushes: tracer.is_ok() && cfg!(target_arch = "x86_64"),
+                ..Cluster::default()
+            },
+            sampler: match tracer {
+                Ok(tracer) => Box::new(tracer),
+                Err(_) => Box::new(Polling::default()),
+            },
+            options,
+            clock,
+            run: None,
+            processes: Processes::new(clock),
+            schedule: Schedule::start(),
+            statements: Statements::default(),
+            growth: GrowthByStack::default(),
+            deaths: Deaths::new(clock),
+            watched,
+            tracing: None,
+            missing: missing.into_iter().map(Text::from).collect(),
+            shared: None,
+            surveyed: None,
+            tick: Tick::default(),
+            recorded: Default::default(),
+            lost_events: 0,
+            cpu_time: cpu_time(true),
+        };
+        if !collector.deaths.can_read_log() {
+            collector
+                .missing
+                .push("The kernel's own account of an OOM kill is missing: /dev/kmsg cannot be read".into());
+        }
+        if let Some(postmaster) = found {
+            collector.attach(postmaster)?;
+        }
+        Ok(collector)
+    }
+
+    fn announce(&mut self, what: Happening) {
+        self.tick.events.push(Event { at: self.clock.now(), what });
+    }
+
+    fn attach(&mut self, postmaster: Postmaster) -> Result<()> {
+        let pid = postmaster.pid;
+        let attachment = Attachment::new(postmaster, self.options.literals)?;
+        self.sampler.configure(attachment.for_hooks());
+        self.sampler.follow(pid)?;
+        self.options.target = Target::Known(attachment.postmaster.data_id);
+        let cgroups = Cgroups::of(pid);
+        let earlier = self.deaths.earlier_kills(&attachment.postmaster);
+        let unlogged =
+            cgroups.oom_kills().filter(|(_, kills)| self.run.is_none() && *kills > earlier.len() as u64);
+        self.tick.events.extend(earlier);
+        if let Some((cgroup, kills)) = unlogged {
+            self.announce(Happening::Notice(
+                format!("The cgroup {cgroup} counts {} so far", counted(kills, "OOM kill")).into(),
+            ));
+        }
+        self.announce(Happening::Attached { postmaster: pid });
+        self.run = Some(Run {
+            stacks: Stacks::new(pid, attachment.server().file_name.clone()),
+            cgroups,
+            attachment,
+        });
+        (self.cluster.pid, self.cluster.up, self.surveyed) = (Some(pid), true, None);
+        self.tracing.iter_mut().for_each(Tracing::stop);
+        Ok(())
+    }
+
+    /// Attaches to the cluster if it has come up. Returns whether it did.
+    fn look_for_postmaster(&mut self) -> Result<bool> {
+        // One that is starting, or dying, may not be readable; it is tried again in a moment.
+        Ok(self.options.target.find()?.is_some_and(|postmaster| self.attach(postmaster).is_ok()))
+    }
+
+    fn sample_processes(&mut self, all: bool) -> Result<()> {
+        let began = Clock::nanoseconds();
+        let sample = self.sampler.sample(all)?;
+        let mut ran = Vec::new();
+        for figures in &sample.processes {
+            self.statements.take_progress(figures.pid, &figures.statement, None);
+            if self.processes.observe(figures, began).is_some_and(|(_, has_run)| has_run) {
+                ran.push(figures.pid);
+            }
+        }
+        if sample.complete {
+            // One that is exiting is left out of the sample before its hook has had its say.
+            for pid in self.processes.unseen_since(began, if self.cluster.hooked { 2 } else { 1 }) {
+                self.on_exit(pid, None, self.clock.at(began));
+            }
+        }
+
+        let Some(Run { attachment, .. }) = self.run.as_mut().filter(|_| self.cluster.up) else {
+            return Ok(());
+        };
+        for (pid, status) in self.processes.identify(&ran, attachment) {
+            let Some(id) = self.statements.current(pid) else { continue };
+            let (layout, is_same) = (attachment.layout(), status.statement_id() == id);
+            if is_same {
+                let work = Remote::open(pid).and_then(|mut memory| attachment.server().work(&mut memory));
+                self.statements.take_work(pid, id, work.ok(), status.index_passes());
+            }
+            // If it ended after the sample was taken, the sample does not show what it left.
+            let ended = status.settled(layout).filter(|ended| *ended < self.clock.at(began));
+            if let Some(ended) = ended.filter(|_| !is_same || !status.is_running(layout)) {
+                let private = self.processes.get(pid).map(|process| process.now.counters.private());
+                self.statements.leave(pid, private, ended);
+            }
+        }
+        self.sampler.configure(attachment.for_hooks());
+        Ok(())
+    }
+
+    fn take_inspections(&mut self, deadline: Instant) {
+        while let Some(outcome) = self.schedule.next_outcome(deadline) {
+            match outcome {
+                Outcome::TempFiles(bytes) => self.processes.take_temp_files(&bytes),
+                Outcome::Inspected(inspection) => {
+                    let at = self.clock.at(inspection.began);
+                    let Some(process) = self.processes.inspected(&inspection) else { continue };
+                    let is_news = inspection.contexts.is_some();
+                    process.take_inspection(*inspection, at);
+                    let activity = &process.now.activity;
+                    if let Some(started) =
+                        activity.started.filter(|started| is_news && activity.is_active() && *started <= at)
+                    {
+                        self.statements.take_inspection(process, started.to_postgres());
+                    }
+                }
+            }
+        }
+    }
+
+    fn survey(&mut self, is_due: bool) {
+        let Some(Run { attachment, .. }) = self.run.as_ref().filter(|_| self.cluster.up) else {
+            self.cluster.missing.clone_from(&self.missing);
+            self.shared = self.shared.take().map(|_| Shared::default());
+            return;
+        };
+        if is_due {
+            self.cluster =
+                attachment.describe(Cluster { missing: self.missing.clone(), ..self.cluster.clone() });
+        }
+        match (&attachment.shared, self.shared.as_mut().filter(|shared| shared.size > 0 && !is_due)) {
+            (Some(segment), Some(shared)) => shared.allocated = segment.allocated(),
+            (Some(segment), None) => self.shared = Some(segment.describe()),
+            (None, _) => {}
+        }
+    }
+
+    fn start_trace(&mut self, terms: Terms, backend: Option<Pid>) {
+        if let Some(Run { attachment, .. }) = self.run.as_ref().filter(|_| self.cluster.up) {
+            let (inspector, postmaster) = (attachment.inspector.clone(), attachment.postmaster.pid);
+            self.tracing = Some(Tracing::start(terms, backend, inspector, postmaster, &self.processes));
+        }
+    }
+
+    fn take_trace(&mut self, summary: Result<Trace>) {
+        if !summary.as_ref().is_ok_and(|trace| trace.ended.is_none()) {
+            self.tracing = None;
+        }
+        match summary {
+            Ok(trace) => self.tick.trace = Some(trace),
+            Err(error) => {
+                self.announce(Happening::Notice(format!("Call tracing did not start: {error:#}").into()))
+            }
+        }
+    }
+
+    fn follow_trace(&mut self, closing: bool) {
+        if let Some(terms) = self.options.trace.take_if(|_| self.cluster.up) {
+            self.start_trace(terms, None);
+            // The first tick tells the user that tracing has begun, so it must have.
+            self.tracing
+                .as_ref()
+                .and_then(Tracing::next_summary)
+                .into_iter()
+                .for_each(|summary| self.take_trace(summary));
+        }
+        let Some(tracing) = &mut self.tracing else { return };
+        tracing.follow(&self.processes);
+        let summary = if closing {
+            tracing.stop();
+            std::iter::from_fn(|| tracing.next_summary()).last()
+        } else {
+            tracing.latest_summary()
+        };
+        summary.into_iter().for_each(|summary| self.take_trace(summary));
+    }
+
+    fn collect(&mut self, kind: TickKind) -> Result<Tick> {
+        let began = Instant::now();
+        self.take_kernel_events();
+        let lost_events = self.sampler.lost_events();
+        let survey_is_due = self.surveyed.is_none_or(|at| at.elapsed() >= BETWEEN_SURVEYS);
+        if survey_is_due {
+            self.surveyed = Some(began);
+        }
+        self.take_inspections(began);
+        self.sample_processes(survey_is_due || lost_events != self.lost_events)?;
+        if let Some(Run { attachment, .. }) = self.run.as_ref().filter(|_| self.cluster.up) {
+            let (inspector, postmaster) = (&attachment.inspector, attachment.postmaster.pid);
+            self.schedule.start_round(
+                inspector,
+                postmaster,
+                self.processes.iter_mut(),
+                kind == TickKind::Complete,
+            );
+        }
+        self.survey(survey_is_due);
+        let no_cgroups = Cgroups::default();
+        let cgroups = self.run.as_ref().map_or(&no_cgroups, |run| &run.cgroups);
+        let host = read_host(cgroups, self.cluster.pid.filter(|_| self.cluster.up));
+        self.watched.update(&mut self.processes, self.clock.now());
+        self.take_inspections(
+            Instant::now() + if kind == TickKind::Complete { Duration::from_secs(3600) } else { PATIENCE },
+        );
+        self.follow_trace(kind == TickKind::Last);
+
+        let at: Time = self.clock.now();
+        let mut tick = std::mem::take(&mut self.tick);
+        tick.events.extend(self.deaths.take_events(
+            &self.processes,
+            &host.limit,
+            at,
+            kind != TickKind::Usual,
+        ));
+        tick.events.sort_by_key(|event| event.at);
+        let (cluster, shared) =
+            std::mem::replace(&mut self.recorded, (self.cluster.clone(), self.shared.clone()));
+        let cpu_before = std::mem::replace(&mut self.cpu_time, cpu_time(true));
+        Ok(Tick {
+            at,
+            cluster: (cluster != self.cluster).then(|| self.cluster.clone()),
+            shared: self.shared.clone().filter(|_| shared != self.shared),
+            host: Some(host),
+            statements: self.statements.take_records(|pid| self.processes.get(pid)),
+            backends: self.processes.take_updates(),
+            growth: self.growth.take(),
+            lost_events: lost_events - std::mem::replace(&mut self.lost_events, lost_events),
+            cost_us: (self.cpu_time - cpu_before).as_micros() as u64,
+            ..tick
+        })
+    }
+
+    /// One tick for which every process has been inspected, however long that takes.
+    pub fn snapshot(&mut self) -> Result<Tick> {
+        self.collect(TickKind::Complete)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum TickKind {
+    Usual,
+    Complete,
+    Last,
+}

@@ -1,0 +1,193 @@
+//! Decides which processes to inspect, within a CPU budget, and has another thread do it.
+
+use std::{
+    cmp::Reverse,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::{
+    inspection::{Inspection, Inspector},
+    processes::Tracked,
+};
+use crate::{postgres::temp_files, recording::Pid, units::MB};
+
+/// What a process that has never been inspected is taken to cost.
+const USUAL_COST: Duration = Duration::from_micros(300);
+/// A process is left alone for this many times as long as its last inspection took.
+const REST: u32 = 20;
+/// Background processes wake often and change little.
+const BACKGROUND_PERIOD: Duration = Duration::from_secs(60);
+
+/// What the schedule remembers of a process's last inspection.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    at: Instant,
+    private: u64,
+    virtual_size: u64,
+    pub cost: Duration,
+    /// It has run since.
+    pub ran: bool,
+}
+
+/// A share of one CPU, of which a limited amount can be saved up.
+struct Budget {
+    share: f64,
+    most: f64,
+    seconds: f64,
+}
+
+impl Budget {
+    const fn new(share: f64, most: f64) -> Self {
+        Self { share, most, seconds: most }
+    }
+
+    fn earn(&mut self, elapsed: Duration) {
+        // One huge backend has its own rest to serve. The others need not wait out all its debt.
+        self.seconds = (self.seconds + self.share * elapsed.as_secs_f64()).clamp(-self.most, self.most);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Claim {
+    /// Its size has changed: the largest change first.
+    Changed(Reverse<u64>),
+    /// It has run, and a leak can fill retained memory without growing: the longest waiting first.
+    Ran(Option<Instant>),
+}
+
+enum Job {
+    TempFiles(Pid),
+    Inspect(Arc<Inspector>, Pid, Claim),
+}
+
+pub enum Outcome {
+    TempFiles(FxHashMap<Pid, u64>),
+    Inspected(Box<Inspection>),
+}
+
+pub struct Schedule {
+    jobs: mpsc::Sender<Job>,
+    outcomes: mpsc::Receiver<(Outcome, Option<Claim>)>,
+    outstanding: usize,
+    for_changes: Budget,
+    for_turns: Budget,
+    earned_until: Instant,
+}
+
+fn claim(process: &Tracked, at_start: bool) -> Option<Claim> {
+    let counters = &process.now.counters;
+    let Some(turn) = process.turn else {
+        let matters = at_start || counters.private() > 8 * MB;
+        return Some(if matters { Claim::Changed(Reverse(counters.private())) } else { Claim::Ran(None) });
+    };
+    // Dynamic shared memory shows only in the size of the address space.
+    let change =
+        turn.private.abs_diff(counters.private()).max(turn.virtual_size.abs_diff(counters.virtual_size));
+    let changed = change >= MB.max(turn.private / 50);
+    if !changed && !turn.ran || turn.at.elapsed() < turn.cost * REST {
+        None
+    } else if changed {
+        Some(Claim::Changed(Reverse(change)))
+    } else {
+        let is_due = process.now.activity.state.is_some() || turn.at.elapsed() > BACKGROUND_PERIOD;
+        is_due.then_some(Claim::Ran(Some(turn.at)))
+    }
+}
+
+impl Schedule {
+    pub fn start() -> Self {
+        let (jobs, inbox) = mpsc::channel();
+        let (outbox, outcomes) = mpsc::channel();
+        thread::spawn(move || {
+            inbox.iter().try_for_each(|job| {
+                outbox.send(match job {
+                    Job::TempFiles(postmaster) => (Outcome::TempFiles(temp_files(postmaster)), None),
+                    Job::Inspect(inspector, pid, claim) => {
+                        (Outcome::Inspected(Box::new(inspector.inspect(pid))), Some(claim))
+                    }
+                })
+            })
+        });
+        Self {
+            jobs,
+            outcomes,
+            outstanding: 0,
+            for_changes: Budget::new(0.05, 0.5),
+            for_turns: Budget::new(0.002, 0.05),
+            earned_until: Instant::now(),
+        }
+    }
+
+    fn budget(&mut self, claim: Claim) -> &mut Budget {
+        if matches!(claim, Claim::Changed(_)) { &mut self.for_changes } else { &mut self.for_turns }
+    }
+
+    fn send(&mut self, job: Job) {
+        self.outstanding += usize::from(self.jobs.send(job).is_ok());
+    }
+
+    fn inspect(&mut self, inspector: &Arc<Inspector>, process: &mut Tracked, claim: Claim) {
+        let counters = &process.now.counters;
+        let cost = process.turn.map_or(USUAL_COST, |turn| turn.cost);
+        process.turn = Some(Turn {
+            at: Instant::now(),
+            private: counters.private(),
+            virtual_size: counters.virtual_size,
+            cost,
+            ran: false,
+        });
+        self.send(Job::Inspect(inspector.clone(), process.now.pid, claim));
+    }
+
+    /// Starts a round, unless the last is still under way. With `everyone`, the budget is ignored.
+    pub fn start_round<'a>(
+        &mut self,
+        inspector: &Arc<Inspector>,
+        postmaster: Pid,
+        processes: impl Iterator<Item = &'a mut Tracked>,
+        everyone: bool,
+    ) {
+        let elapsed = std::mem::replace(&mut self.earned_until, Instant::now()).elapsed();
+        self.for_changes.earn(elapsed);
+        self.for_turns.earn(elapsed);
+        if self.outstanding > 0 {
+            return;
+        }
+        self.send(Job::TempFiles(postmaster));
+        let mut left = [self.for_changes.seconds, self.for_turns.seconds];
+        let claims = processes.filter_map(|process| Some((claim(process, process.predates_us)?, process)));
+        for (claim, process) in claims.sorted_by_key(|(claim, _)| *claim) {
+            let left = &mut left[usize::from(matches!(claim, Claim::Ran(_)))];
+            if *left > 0.0 || everyone {
+                *left -= process.turn.map_or(USUAL_COST, |turn| turn.cost).as_secs_f64();
+                self.inspect(inspector, process, claim);
+            }
+        }
+    }
+
+    /// Inspects a process between ticks, if it has changed and there is budget for that.
+    pub fn hurry(&mut self, inspector: &Arc<Inspector>, process: &mut Tracked) {
+        if let Some(claim @ Claim::Changed(_)) = claim(process, false)
+            && self.outstanding < 4
+            && self.for_changes.seconds > 0.0
+        {
+            self.inspect(inspector, process, claim);
+        }
+    }
+
+    /// The next outcome, if one comes before `deadline`.
+    pub fn next_outcome(&mut self, deadline: Instant) -> Option<Outcome> {
+        let wait = (self.outstanding > 0).then(|| deadline.saturating_duration_since(Instant::now()))?;
+        let (outcome, claim) = self.outcomes.recv_timeout(wait).ok()?;
+        self.outstanding -= 1;
+        if let (Outcome::Inspected(inspection), Some(claim)) = (&outcome, claim) {
+            self.budget(claim).seconds -= inspection.cost.as_secs_f64();
+        }
+        Some(outcome)
+    }
+}

@@ -1,0 +1,322 @@
+//! Follows each statement that grows memory, with its parallel workers, until it ends.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+use rustc_hash::FxHashMap;
+
+use super::processes::Tracked;
+use crate::{
+    kernel::bpf,
+    recording::{Activity, ContextTotal, Holder, HolderKind, Pid, Settings, Statement, Work},
+    text::Text,
+    units::{MB, Time},
+};
+
+/// A tick records no more than this many, the largest.
+const MOST_PER_TICK: usize = 100;
+const MOST_CONTEXTS: usize = 12;
+/// A plan can start its workers anew any number of times.
+const MOST_PARTS: usize = 256;
+
+/// The leader, and the statement's start in PostgreSQL's clock, which its workers share.
+type Key = (Pid, u64);
+
+/// One process's share of a statement.
+#[derive(Default)]
+struct Part {
+    pid: Pid,
+    joined: Time,
+    left: Option<Time>,
+    base: u64,
+    grown: u64,
+    dsm: u64,
+    work_at_start: Option<Work>,
+    work: Work,
+    /// The largest that were seen.
+    contexts: Vec<ContextTotal>,
+    /// What of those was there before.
+    baseline: Option<Vec<ContextTotal>>,
+}
+
+fn total(contexts: &[ContextTotal]) -> u64 {
+    contexts.iter().map(|context| context.total_bytes).sum()
+}
+
+impl Part {
+    fn take_figures(&mut self, figures: &bpf::statement) {
+        self.base = figures.base;
+        self.grown = self.grown.max(figures.peak.saturating_sub(figures.base));
+        self.dsm = self.dsm.max(figures.dsm_peak);
+        self.work.index_passes = self.work.index_passes.max(figures.index_passes);
+    }
+
+    fn take_work(&mut self, running_totals: Work) {
+        let done =
+            running_totals.combine(self.work_at_start.get_or_insert(running_totals), u64::saturating_sub);
+        self.work = self.work.combine(&done, u64::max);
+    }
+
+    fn take_contexts(&mut self, contexts: Vec<ContextTotal>) {
+        if contexts.is_empty() {
+            return;
+        }
+        // Failing an inspection from before, the first look serves: but nothing in it can have been
+        // there before if it is larger than the whole backend then was.
+        self.baseline.get_or_insert_with(|| {
+            contexts.iter().filter(|context| context.total_bytes < self.base).cloned().collect()
+        });
+        if total(&contexts) >= total(&self.contexts) {
+            self.contexts = contexts;
+        }
+    }
+
+    fn context_growth(&self) -> impl Iterator<Item = (&Text, u64)> {
+        self.contexts.iter().map(|context| {
+            let before = self.baseline.iter().flatten().find(|before| before.name == context.name);
+            (&context.name, context.total_bytes.saturating_sub(before.map_or(0, |before| before.total_bytes)))
+        })
+    }
+}
+
+struct Open {
+    record: Statement,
+    parts: Vec<Part>,
+    libraries: FxHashMap<Text, u64>,
+    recorded: Option<Statement>,
+}
+
+impl Open {
+    /// The parts that ran at the same time and added up to the most.
+    fn at_peak(&self) -> Vec<&Part> {
+        let alongside = |part: &Part| {
+            let overlaps = |other: &&Part| {
+                other.joined <= part.joined && other.left.is_none_or(|left| left >= part.joined)
+            };
+            self.parts.iter().filter(overlaps).collect_vec()
+        };
+        let groups = self.parts.iter().map(alongside);
+        groups.max_by_key(|parts| parts.iter().map(|part| part.grown).sum::<u64>()).unwrap_or_default()
+    }
+
+    fn holder(&self, parts: &[&Part], grown: u64) -> Option<Holder> {
+        let by_context = parts.iter().flat_map(|part| part.context_growth()).into_grouping_map().sum();
+        let outside = grown.saturating_sub(by_context.values().sum());
+        let holder = |kind, name: &Text, bytes| Holder { kind, name: name.clone(), bytes };
+        let context = by_context.into_iter().max_by_key(|(name, bytes)| (*bytes, *name));
+        let elsewhere = match self.record.libraries.first() {
+            Some((library, bytes)) if *bytes >= outside / 3 => holder(HolderKind::Library, library, outside),
+            _ => holder(HolderKind::Other, &"outside contexts".into(), outside),
+        };
+        [
+            // Contexts that were never walked say nothing of what lies outside them.
+            Some(elsewhere)
+                .filter(|holder| holder.kind == HolderKind::Library || context.is_some() && outside > 4 * MB),
+            context.map(|(name, bytes)| holder(HolderKind::Context, name, bytes)),
+            Some(holder(
+                HolderKind::DynamicSharedMemory,
+                &"dynamic shared memory".into(),
+                self.record.dsm_bytes,
+            )),
+        ]
+        .into_iter()
+        .flatten()
+        .filter(|holder| holder.bytes > 0)
+        .max_by_key(|holder| holder.bytes)
+    }
+
+    fn sum_up(&mut self) {
+        let libraries = self.libraries.iter().map(|(name, bytes)| (name.clone(), *bytes));
+        self.record.libraries =
+            libraries.sorted_by_key(|(name, bytes)| (Reverse(*bytes), name.clone())).collect();
+        self.record.dsm_bytes = self.parts.iter().map(|part| part.dsm).max().unwrap_or(0);
+
+        let parts = self.at_peak();
+        let grown = parts.iter().map(|part| part.grown).sum();
+        let (leader, workers): (Vec<&Part>, Vec<&Part>) =
+            self.parts.iter().partition(|part| part.pid == self.record.pid);
+        let sum = |parts: &[&Part]| {
+            parts.iter().fold(Work::default(), |sum, part| sum.combine(&part.work, u64::saturating_add))
+        };
+        let mut contexts = ContextTotal::by_name(parts.iter().flat_map(|part| part.contexts.iter().cloned()));
+        contexts.truncate(MOST_CONTEXTS);
+        self.record = Statement {
+            peak_bytes: grown + self.record.dsm_bytes,
+            workers: parts.iter().filter(|part| part.pid != self.record.pid).count() as u32,
+            holder: self.holder(&parts, grown),
+            contexts,
+            // A leader takes its workers' work into its own totals as they finish.
+            work: sum(&leader).combine(&sum(&workers), u64::max),
+            ..self.record.clone()
+        };
+    }
+}
+
+#[derive(Default)]
+pub struct Statements {
+    open: FxHashMap<Key, Open>,
+    /// The statement that each process is a part of.
+    joined: FxHashMap<Pid, Key>,
+}
+
+impl Statements {
+    fn part(&mut self, pid: Pid, id: u64) -> Option<&mut Part> {
+        let key = self.joined.get(&pid).filter(|key| key.1 == id)?;
+        self.open.get_mut(key)?.parts.iter_mut().rfind(|part| part.pid == pid)
+    }
+
+    /// The id of the statement that the process is a part of.
+    pub fn current(&self, pid: Pid) -> Option<u64> {
+        self.joined.get(&pid).map(|key| key.1)
+    }
+
+    fn join(
+        &mut self,
+        process: &Tracked,
+        id: u64,
+        activity: &Activity,
+        base: u64,
+        at: Time,
+    ) -> Option<&mut Part> {
+        let (pid, session) = (process.now.pid, &process.now.session);
+        if self.current(pid) != Some(id) {
+            self.leave(pid, None, at);
+            let key = (session.leader.unwrap_or(pid), id);
+            let started = activity.started?;
+            let open = self.open.entry(key).or_insert_with(|| Open {
+                record: Statement { pid: key.0, started, session: session.clone(), ..Statement::default() },
+                parts: Vec::new(),
+                libraries: FxHashMap::default(),
+                recorded: None,
+            });
+            if key.0 == pid || open.record.query.is_none() {
+                (open.record.query, open.record.query_id) = (activity.query.clone(), activity.query_id);
+            }
+            if open.parts.len() >= MOST_PARTS {
+                open.parts.retain(|part| part.left.is_none() || part.pid == key.0);
+            }
+            let at_rest = process.at_rest.as_ref().filter(|(ledger, _)| ledger.total + 4 * MB > base);
+            let baseline = at_rest.map(|(_, contexts)| contexts.by_name());
+            open.parts.push(Part { pid, joined: at, base, baseline, ..Part::default() });
+            self.joined.insert(pid, key);
+        }
+        self.part(pid, id)
+    }
+
+    fn record_of(&mut self, pid: Pid) -> Option<&mut Open> {
+        self.open.get_mut(self.joined.get(&pid)?)
+    }
+
+    fn take_settings(&mut self, pid: Pid, settings: Option<Settings>) {
+        if let Some(open) = self.record_of(pid) {
+            open.record.settings = open.record.settings.or(settings);
+        }
+    }
+
+    pub fn take_growth(
+        &mut self,
+        process: &Tracked,
+        capture: &bpf::capture,
+        activity: &Activity,
+        contexts: Vec<ContextTotal>,
+        at: Time,
+    ) {
+        let figures = &capture.process.statement;
+        if let Some(part) = self.join(process, figures.id, activity, figures.base, at) {
+            part.work_at_start = Some(capture.usage_at_start.work());
+            part.take_contexts(contexts);
+        }
+        self.take_progress(capture.header.pid, figures, Some(capture.usage.work()));
+        self.take_settings(capture.header.pid, crate::postgres::settings_from(capture.settings));
+    }
+
+    pub fn take_progress(&mut self, pid: Pid, figures: &bpf::statement, work: Option<Work>) {
+        if let Some(part) = self.part(pid, figures.id) {
+            part.take_figures(figures);
+            work.into_iter().for_each(|work| part.take_work(work));
+        }
+    }
+
+    /// What a tick reads from the backend itself.
+    pub fn take_work(&mut self, pid: Pid, id: u64, running_totals: Option<Work>, index_passes: u64) {
+        if let Some(part) = self.part(pid, id) {
+            running_totals.into_iter().for_each(|work| part.take_work(work));
+            part.work.index_passes = part.work.index_passes.max(index_passes);
+        }
+    }
+
+    pub fn take_contexts(&mut self, pid: Pid, id: u64, contexts: Vec<ContextTotal>) {
+        if let Some(part) = self.part(pid, id) {
+            part.take_contexts(contexts);
+        }
+    }
+
+    /// A statement that reuses retained memory causes no page fault: only an inspection sees it.
+    pub fn take_inspection(&mut self, process: &Tracked, id: u64) {
+        let (backend, pid) = (&process.now, process.now.pid);
+        if let Some((now, (rest, _))) = backend.ledger.as_ref().zip(process.at_rest.as_ref()) {
+            let reused = rest
+                .retained
+                .saturating_sub(now.retained)
+                .min(now.in_contexts.saturating_sub(rest.in_contexts));
+            if reused > 8 * MB
+                && let Some(part) = self.join(process, id, &backend.activity, rest.total, now.at)
+            {
+                part.grown = part.grown.max(reused + now.total.saturating_sub(part.base));
+                self.take_settings(pid, backend.traits.settings);
+            }
+        }
+        self.take_contexts(pid, id, backend.context_totals());
+    }
+
+    pub fn take_library_growth(&mut self, pid: Pid, id: u64, library: Text, bytes: u64) {
+        if self.current(pid) == Some(id)
+            && let Some(open) = self.record_of(pid)
+        {
+            *open.libraries.entry(library).or_default() += bytes;
+        }
+    }
+
+    /// The process is done with its statement. `private` is what it has then, unless it has exited.
+    pub fn leave(&mut self, pid: Pid, private: Option<u64>, at: Time) {
+        let Some(open) = self.joined.remove(&pid).and_then(|key| self.open.get_mut(&key)) else { return };
+        if let Some(part) = open.parts.iter_mut().rfind(|part| part.pid == pid) {
+            part.left = Some(at.max(part.joined));
+            if pid == open.record.pid {
+                open.record.left_bytes = private.map(|private| private.saturating_sub(part.base));
+            }
+        }
+    }
+
+    /// The statements that have changed. `leader` gives a process if it is still there.
+    pub fn take_records<'a>(&mut self, leader: impl Fn(Pid) -> Option<&'a Tracked>) -> Vec<Statement> {
+        let mut records = Vec::new();
+        self.open.retain(|_, open| {
+            open.sum_up();
+            let record = &mut open.record;
+            let leader = leader(record.pid).map(|leader| &leader.now);
+            if let Some(leader) = leader.filter(|_| record.session.leader.is_some()) {
+                record.session = leader.session.clone();
+            }
+            let runs_on = leader.is_some_and(|leader| {
+                leader.activity.is_active() && leader.activity.started == Some(record.started)
+            });
+            let all_left = open.parts.iter().map(|part| part.left).collect::<Option<Vec<Time>>>();
+            record.ended = all_left.filter(|_| !runs_on).and_then(|times| times.into_iter().max());
+            if open.recorded.as_ref() != Some(record) {
+                // One that has been shown running must be shown to end, however small it is.
+                records.push((open.recorded.is_some(), record.clone()));
+                open.recorded = Some(record.clone());
+            }
+            record.ended.is_none()
+        });
+        records.sort_by_key(|(known, record)| (Reverse(*known), Reverse(record.peak_bytes), record.pid));
+        let keep = MOST_PER_TICK + records.iter().filter(|(known, _)| *known).count();
+        records
+            .into_iter()
+            .take(keep)
+            .map(|(_, record)| record)
+            .sorted_by_key(|record| record.started)
+            .collect()
+    }
+}

@@ -1,0 +1,100 @@
+//! Runs a window of call tracing beside the ticks, on a thread of its own.
+
+use std::{
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use itertools::Itertools;
+use rustc_hash::FxHashSet;
+
+use super::{Inspector, processes::Processes};
+use crate::{
+    calls::{Terms, Window},
+    recording::{Pid, Trace},
+};
+
+const BETWEEN_SUMMARIES: Duration = Duration::from_secs(1);
+
+pub struct Tracing {
+    /// Dropping this closes the window.
+    newcomers: Option<mpsc::Sender<Pid>>,
+    summaries: mpsc::Receiver<Result<Trace>>,
+    /// The one backend that is traced. Without one, it is the whole cluster.
+    backend: Option<Pid>,
+    offered: FxHashSet<Pid>,
+}
+
+/// The busiest first. The postmaster is never probed: its children would inherit the breakpoints.
+fn candidates(processes: &Processes) -> impl Iterator<Item = Pid> {
+    let backends =
+        processes.iter().map(|process| &process.now).filter(|backend| backend.activity.state.is_some());
+    let by_recency =
+        backends.sorted_by_key(|backend| (backend.activity.is_active(), backend.activity.started));
+    by_recency.rev().map(|backend| backend.pid)
+}
+
+impl Tracing {
+    pub fn start(
+        terms: Terms,
+        backend: Option<Pid>,
+        inspector: Arc<Inspector>,
+        postmaster: Pid,
+        processes: &Processes,
+    ) -> Self {
+        let first: Vec<Pid> = backend.map_or_else(|| candidates(processes).collect(), |pid| vec![pid]);
+        let offered = first.iter().copied().collect();
+        let (newcomers, arrivals) = mpsc::channel();
+        let (report, summaries) = mpsc::channel();
+        thread::spawn(move || {
+            let mut window = match Window::open(terms, inspector, postmaster, &first) {
+                Ok(window) => window,
+                Err(error) => return report.send(Err(error)).ok(),
+            };
+            let mut due = Instant::now();
+            let reason = loop {
+                if Instant::now() >= due {
+                    report.send(Ok(window.so_far())).ok()?;
+                    due = Instant::now() + BETWEEN_SUMMARIES;
+                }
+                match arrivals.try_recv() {
+                    // One that has exited by now is no loss.
+                    Ok(pid) => drop(window.add(pid)),
+                    Err(mpsc::TryRecvError::Disconnected) => break "it was stopped",
+                    Err(mpsc::TryRecvError::Empty) => {}
+                }
+                if let Some(reason) = window.wait() {
+                    break reason;
+                }
+            };
+            report.send(Ok(window.close(reason))).ok()
+        });
+        Self { newcomers: Some(newcomers), summaries, backend, offered }
+    }
+
+    pub fn stop(&mut self) {
+        self.newcomers = None;
+    }
+
+    pub fn follow(&mut self, processes: &Processes) {
+        match (self.backend, &self.newcomers) {
+            (Some(pid), _) if processes.get(pid).is_none() => self.stop(),
+            (None, Some(newcomers)) if self.offered.len() <= crate::calls::MOST_BACKENDS => {
+                for pid in candidates(processes).filter(|pid| self.offered.insert(*pid)) {
+                    let _ = newcomers.send(pid);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn next_summary(&self) -> Option<Result<Trace>> {
+        self.summaries.recv().ok()
+    }
+
+    pub fn latest_summary(&self) -> Option<Result<Trace>> {
+        self.summaries.try_iter().last()
+    }
+}

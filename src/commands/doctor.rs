@@ -1,0 +1,104 @@
+//! Tries each thing that pgmemtrace relies on, and says how to get what is missing.
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::print;
+use crate::{
+    calls::trial,
+    cli::Source,
+    collect::{Collector, Options},
+    kernel::{Tracer, features::Features, privileges},
+    present::{self, Document},
+    report::Report,
+    target::Target,
+    text::counted,
+    units::size,
+};
+
+#[derive(Default)]
+struct Checks(Vec<(&'static str, Option<String>)>);
+
+impl Checks {
+    fn add(&mut self, subject: &str, outcome: Result<String>) -> bool {
+        let (mark, text) = outcome
+            .as_ref()
+            .map_or_else(|error| ("missing", format!("{error:#}")), |text| ("ok", text.clone()));
+        self.0.push((mark, Some(format!("{subject}: {text}"))));
+        outcome.is_ok()
+    }
+
+    fn kernel(&mut self) -> bool {
+        let hooks = Features::detect().and_then(|features| {
+            let mappings = if features.cheap_mmap_lock {
+                "mmap_lock"
+            } else {
+                "sys_enter, which adds a little to every system call on the host"
+            };
+            Tracer::load().map(|_| format!("all load; mappings are seen through {mappings}"))
+        });
+        let has_bpf = self.add("BPF hooks", hooks);
+        let calls = trial::run(true, 0).map(|costs| match costs.returning {
+            Some(_) => "uprobes work, under seccomp too".to_owned(),
+            None => "uprobes work; under seccomp, this kernel cannot show what is outstanding".to_owned(),
+        });
+        self.add("Call tracing", calls);
+        let refused = privileges::shelter();
+        let shelter = if refused.is_empty() {
+            Ok("memory is locked, and the OOM killer will spare it".to_owned())
+        } else {
+            Err(anyhow!(refused.join("; ")))
+        };
+        self.add("Outliving an incident", shelter);
+        has_bpf
+    }
+
+    fn cluster(&mut self, target: &Target) -> Result<()> {
+        let postmaster = target.find_running()?;
+        let options = Options { target: Target::Pid(postmaster.pid), ..Source::default().options() };
+        let model = Report::of_tick(&Collector::new(options)?.snapshot()?).model;
+        let (cluster, limit) = (&model.state.cluster, &model.state.host.limit);
+        self.add("Cluster", Ok(format!("{}; {}", present::cluster::title(&model), postmaster.describe())));
+        for gap in cluster.missing.iter().filter(|gap| !gap.contains("without BPF")) {
+            self.0.push(("missing", Some(gap.to_string())));
+        }
+        let unread = model.state.backends.values().filter_map(|backend| backend.traits.unreadable.as_ref());
+        let inspected = match unread.clone().next() {
+            None => Ok(format!(
+                "every process has a ledger; the allocator is {}",
+                cluster.allocator.as_deref().unwrap_or("unknown")
+            )),
+            Some(reason) => Err(anyhow!("it failed for {}: {reason}", counted(unread.count(), "process"))),
+        };
+        self.add("Inspection", inspected);
+        self.add("Limit", Ok(format!("the nearest is the {}'s, {}", limit.name(), size(limit.bytes))));
+        self.add(
+            "Pressure",
+            limit
+                .pressure
+                .map(|_| "the kernel reports it".to_owned())
+                .ok_or_else(|| anyhow!("boot with psi=1 to see it")),
+        );
+        let hardware = cluster
+            .no_hardware
+            .as_ref()
+            .map_or_else(|| Ok("they can be read".to_owned()), |reason| Err(anyhow!("{reason}")));
+        self.add("Hardware counters", hardware);
+        Ok(())
+    }
+}
+
+pub fn run(target: &Target) -> Result<()> {
+    privileges::require()?;
+    let mut checks = Checks::default();
+    let has_bpf = checks.kernel();
+    let cluster = checks.cluster(target);
+    // With no cluster named, the host alone is worth checking.
+    if let (Err(error), Target::Lone) = (&cluster, target) {
+        checks.0.push(("skipped", Some(format!("Cluster: {}", format!("{error:#}").replace('\n', ";")))));
+    }
+    let mut document = Document::default();
+    document.facts(checks.0);
+    print(&document)?;
+    ensure!(has_bpf, "BPF cannot load here, so pgmemtrace would go on with /proc and inspection alone");
+    if matches!(target, Target::Lone) { Ok(()) } else { cluster }
+}

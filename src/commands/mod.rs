@@ -1,0 +1,109 @@
+//! Each command, from its arguments to its output.
+
+mod demo;
+mod doctor;
+mod offline;
+mod record;
+mod trace;
+mod watch;
+
+use std::{
+    fs,
+    future::Future,
+    io::{self, BufWriter, IsTerminal, Write},
+    path::Path,
+};
+
+use anyhow::Result;
+use clap::{CommandFactory, ValueEnum};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::{
+    calls::trial,
+    cli::{Cli, Command, SnapshotFormat, Source},
+    collect::{Collector, Options},
+    kernel::privileges,
+    present::Document,
+    report::{self, Report},
+    target::Target,
+};
+
+/// The width of text that goes to a file or a pipe.
+const PAGE_WIDTH: usize = 132;
+
+pub fn run(cli: Cli) -> Result<()> {
+    match cli.command {
+        None => {
+            watch::run(cli.watch.sampling.options(), cli.watch.record.as_deref(), cli.watch.sampling.duration)
+        }
+        Some(Command::Snapshot { source, format }) => snapshot(&source, format),
+        Some(Command::Record(arguments)) => record::run(&arguments),
+        Some(Command::Trace(arguments)) => trace::run(&arguments),
+        Some(Command::Replay { path, at }) => offline::replay(&path, at),
+        Some(Command::Report { stretch, format, baseline }) => {
+            offline::report(&stretch, format, baseline.as_deref())
+        }
+        Some(Command::Export { stretch, format, weight }) => offline::export(&stretch, format, weight),
+        Some(Command::Doctor { target }) => doctor::run(&target.target()),
+        Some(Command::Demo { duration }) => demo::run(duration),
+        Some(Command::Manual { directory }) => manual(&directory),
+        Some(Command::ProbeTrial { seccomp }) => trial::child(seccomp),
+    }
+}
+
+fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::task::LocalSet::new().block_on(&crate::runtime()?, future)
+}
+
+fn to_stdout(write: impl FnOnce(&mut BufWriter<io::StdoutLock>) -> Result<()>) -> Result<()> {
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    write(&mut out)?;
+    Ok(out.flush()?)
+}
+
+fn print(document: &Document) -> Result<()> {
+    let columns = io::stdout().is_terminal().then(ratatui::crossterm::terminal::size).and_then(Result::ok);
+    let width = columns.map_or(PAGE_WIDTH, |(columns, _)| usize::from(columns).max(60));
+    to_stdout(|out| Ok(document.write(out, width)?))
+}
+
+/// To standard error, which may be gone without that being a reason to stop.
+fn say(message: &str) {
+    let _ = writeln!(io::stderr(), "{message}");
+}
+
+/// SIGINT and SIGTERM, from the moment that this is made.
+struct Interrupts(Signal, Signal);
+
+impl Interrupts {
+    fn catch() -> io::Result<Self> {
+        Ok(Self(signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?))
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.0.recv() => {}
+            _ = self.1.recv() => {}
+        }
+    }
+}
+
+fn snapshot(source: &Source, format: SnapshotFormat) -> Result<()> {
+    privileges::require()?;
+    let options = source.options();
+    let target = Target::Pid(options.target.find_running()?.pid);
+    let report = Report::of_tick(&Collector::new(Options { target, ..options })?.snapshot()?);
+    match format {
+        SnapshotFormat::Text => print(&report::text::snapshot(&report)),
+        SnapshotFormat::Json => to_stdout(|out| report::json::write(&report, true, None, out)),
+    }
+}
+
+fn manual(directory: &Path) -> Result<()> {
+    fs::create_dir_all(directory)?;
+    clap_mangen::generate_to(Cli::command(), directory)?;
+    for shell in clap_complete::Shell::value_variants() {
+        clap_complete::generate_to(*shell, &mut Cli::command(), "pgmemtrace", directory)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! The commands that read a recording. They need no root, and touch no process.
+
+use std::{
+    io::{self, IsTerminal, Write},
+    path::Path,
+};
+
+use anyhow::{Result, ensure};
+
+use super::{block_on, print, say, to_stdout};
+use crate::{
+    cli::{ExportFormat, ReportFormat, Stretch},
+    export::{self, Weight},
+    findings,
+    model::{Player, Reading},
+    recording::Recording,
+    report::{self, Comparison, Report},
+    tui,
+    units::Moment,
+};
+
+pub fn replay(path: &Path, at: Option<Moment>) -> Result<()> {
+    let player =
+        Player::open(Recording::open(path)?, |range| at.map_or(Ok(*range.end()), |at| at.inside(range)))?;
+    if io::stdout().is_terminal() {
+        return block_on(tui::replay(player));
+    }
+    player.gaps().iter().for_each(|gap| say(&format!("pgmemtrace: the recording is damaged after {gap}")));
+    print(&report::text::tick(&player.model, None, &findings::find(&player.model)))
+}
+
+pub fn report(stretch: &Stretch, format: ReportFormat, baseline: Option<&Path>) -> Result<()> {
+    let reading = Reading::open(&stretch.path, stretch.from, stretch.to)?;
+    let baseline = baseline.map(|path| Report::read(&Reading::open(path, None, None)?, false)).transpose()?;
+    let report = Report::read(&reading, format == ReportFormat::Json)?;
+    let comparison = baseline.map(|baseline| Comparison::new(&baseline, &report));
+    let comparison = comparison.as_ref();
+    match format {
+        ReportFormat::Text => print(&report::text::report(&report, comparison)),
+        ReportFormat::Json => to_stdout(|out| report::json::write(&report, false, comparison, out)),
+        ReportFormat::Html => {
+            to_stdout(|out| Ok(out.write_all(report::html::page(&report, comparison).as_bytes())?))
+        }
+    }
+}
+
+pub fn export(stretch: &Stretch, format: ExportFormat, weight: Weight) -> Result<()> {
+    let reading = Reading::open(&stretch.path, stretch.from, stretch.to)?;
+    to_stdout(|out| match format {
+        ExportFormat::Csv => export::csv::write(&reading, out),
+        ExportFormat::Folded => export::write_folded(&export::stacks(&reading, weight)?, out),
+        ExportFormat::Pprof => {
+            ensure!(!io::stdout().is_terminal(), "a pprof profile is not text: redirect it to a file");
+            export::pprof::write(&export::stacks(&reading, weight)?, out)
+        }
+    })
+}

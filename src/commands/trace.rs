@@ -1,0 +1,62 @@
+//! One window of call tracing on one backend.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use procfs::process::Process;
+
+use super::{Interrupts, block_on, print, say, to_stdout};
+use crate::{
+    calls::Window,
+    cli::{Trace, TraceFormat},
+    collect::Attachment,
+    export::{self, Stacks, Weight},
+    kernel::privileges,
+    present,
+    sql::Literals,
+    target::Target,
+    units::span,
+};
+
+pub fn run(arguments: &Trace) -> Result<()> {
+    privileges::require()?;
+    let (pid, terms) = (arguments.backend, arguments.terms());
+    let postmaster = Target::Pid(pid).find_running()?;
+    ensure!(
+        postmaster.pid != pid,
+        "{pid} is the postmaster, whose probes every new backend would inherit: give a backend's pid"
+    );
+    let (backend, postmaster_pid) = (Process::new(pid as i32)?, postmaster.pid);
+    let inspector = Attachment::new(postmaster, Literals::Mask)?.inspector;
+
+    let trace = block_on(async {
+        let mut interrupts = Interrupts::catch()?;
+        let mut window = Window::open(terms, inspector, postmaster_pid, &[pid])?;
+        say(&format!("tracing backend {pid} for up to {}", span(terms.duration.unwrap_or_default())));
+        let reason = loop {
+            tokio::select! {
+                biased;
+                () = interrupts.next() => break "it was stopped",
+                () = tokio::task::yield_now() => {}
+            }
+            match window.wait() {
+                Some(reason) => break reason,
+                None if !backend.is_alive() => break "the backend exited",
+                None => {}
+            }
+        };
+        Ok(window.close(reason))
+    })?;
+
+    match arguments.format {
+        TraceFormat::Text => print(&present::trace::document(&trace)),
+        TraceFormat::Json => {
+            to_stdout(|out| Ok(serde_json::to_writer_pretty(&mut *out, &trace).map(|()| writeln!(out))??))
+        }
+        TraceFormat::Folded => {
+            let mut stacks = Stacks::new();
+            export::add_trace(&mut stacks, &trace, Weight::Allocated);
+            to_stdout(|out| export::write_folded(&stacks, out))
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! What pgmemtrace needs from the kernel, and asks of it in order to outlive an incident.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use nix::sys::{
+    mman::{MlockAllFlags, mlockall},
+    resource::{Resource, getrlimit, setrlimit},
+};
+use procfs::process::Process;
+
+const CAP_IPC_LOCK: u32 = 14;
+const CAP_SYS_PTRACE: u32 = 19;
+
+fn has_capability(number: u32) -> bool {
+    Process::myself()
+        .and_then(|process| process.status())
+        .is_ok_and(|status| status.capeff >> number & 1 == 1)
+}
+
+/// Reading another user's processes is the least that tracing takes.
+pub fn require() -> Result<()> {
+    if nix::unistd::Uid::effective().is_root() {
+        let fix = "add it to the container or service, as with `docker run --cap-add SYS_PTRACE`";
+        ensure!(has_capability(CAP_SYS_PTRACE), "tracing takes CAP_SYS_PTRACE, which root lacks here: {fix}");
+    }
+    ensure!(has_capability(CAP_SYS_PTRACE), "tracing takes root: run it with sudo");
+    Ok(())
+}
+
+/// Keeps this process in memory and out of the OOM killer's sight. Returns what was refused.
+pub fn shelter() -> Vec<&'static str> {
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        // Older kernels take a descriptor for each probe in each backend.
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    }
+    // What is mapped now is the program itself, which is read in whole. Later mappings are locked
+    // page by page as they are used. Without the capability, that would make allocations fail.
+    let on_fault = MlockAllFlags::MCL_FUTURE | MlockAllFlags::from_bits_retain(libc::MCL_ONFAULT);
+    let locked =
+        has_capability(CAP_IPC_LOCK) && mlockall(MlockAllFlags::MCL_CURRENT).and(mlockall(on_fault)).is_ok();
+    let spared = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
+    [
+        (locked, "locking its memory takes CAP_IPC_LOCK"),
+        (spared, "being spared by the OOM killer takes CAP_SYS_RESOURCE"),
+    ]
+    .into_iter()
+    .filter_map(|(granted, refusal)| (!granted).then_some(refusal))
+    .collect()
+}

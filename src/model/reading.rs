@@ -1,0 +1,103 @@
+//! Reads a stretch of a recording from end to end.
+
+use std::{
+    io::{self, IsTerminal},
+    ops::RangeInclusive,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+
+use super::{Model, Past, State};
+use crate::{
+    recording::{Backend, Entry, Recording, Tick},
+    units::{Moment, Time},
+};
+
+pub struct Reading {
+    recording: Recording,
+    times: RangeInclusive<Time>,
+}
+
+/// Shows on standard error how far a long read has come, if someone is there to see it.
+struct Progress {
+    due: Option<Instant>,
+    shown: bool,
+}
+
+impl Progress {
+    fn show(&mut self, share: impl FnOnce() -> f64) {
+        if let Some(due) = self.due.as_mut().filter(|due| **due <= Instant::now()) {
+            *due = Instant::now() + Duration::from_millis(200);
+            self.shown = true;
+            eprint!("\rreading {:.0}%", 100.0 * share());
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.shown {
+            eprint!("\r{:12}\r", "");
+        }
+    }
+}
+
+impl Reading {
+    pub fn open(path: &Path, from: Option<Moment>, to: Option<Moment>) -> Result<Self> {
+        let recording = Recording::open(path)?;
+        let range = recording.range()?;
+        let times =
+            from.map_or(Time::MIN, |from| from.within(&range))..=to.map_or(Time::MAX, |to| to.within(&range));
+        ensure!(!times.is_empty(), "--from ({}) is after --to ({})", times.start(), times.end());
+        if times.start() > range.end() || times.end() < range.start() {
+            bail!(
+                "those times are outside the recording, which runs from {} to {}",
+                range.start(),
+                range.end()
+            );
+        }
+        Ok(Self { recording, times })
+    }
+
+    /// Calls `visit` after each tick, with the backends that went. Returns the model at the end, whose
+    /// past is this stretch alone, and the times after which damage made ticks unreadable.
+    pub fn fold(
+        &self,
+        mut visit: impl FnMut(&Model, &Tick, Vec<Backend>) -> Result<()>,
+    ) -> Result<(Model, Vec<Time>)> {
+        let mut cursor = self.recording.at(*self.times.start())?;
+        let mut progress = Progress {
+            due: io::stderr().is_terminal().then(|| Instant::now() + Duration::from_millis(500)),
+            shown: false,
+        };
+        let (mut model, mut departed, mut has_begun) = (Model::default(), Vec::new(), false);
+        while let Some(entry) = cursor.next::<State>()? {
+            match entry {
+                Entry::State(header, state) => departed.extend(model.restore(state, header.at)),
+                Entry::Tick(tick) if tick.at > *self.times.end() => break,
+                Entry::Tick(tick) if tick.at < *self.times.start() => drop(model.apply(&tick)),
+                Entry::Tick(tick) => {
+                    if !std::mem::replace(&mut has_begun, true) {
+                        departed.clear();
+                        // A file that starts in mid-run says what came before it. That is kept only as trends.
+                        model.state.past =
+                            Past { trends: std::mem::take(&mut model.state.past.trends), ..Past::default() };
+                    }
+                    departed.extend(model.apply(&tick));
+                    visit(&model, &tick, std::mem::take(&mut departed))?;
+                }
+            }
+            progress.show(|| cursor.progress());
+        }
+        drop(progress);
+        ensure!(has_begun, "the recording has no tick between those times");
+        for gap in &cursor.gaps {
+            eprintln!(
+                "pgmemtrace: the recording is damaged after {gap}: the ticks up to its next key frame are left out"
+            );
+        }
+        Ok((model, cursor.gaps))
+    }
+}

@@ -1,0 +1,103 @@
+//! Statements that grew memory, and autovacuum runs.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::{Column, Document, Table, backend::settings_line, contexts};
+use crate::{
+    model::StatementGroup,
+    recording::Work,
+    text::{counted, or_blank},
+    units::{size, span},
+};
+
+fn unless_zero(bytes: u64) -> String {
+    if bytes == 0 { String::new() } else { size(bytes) }
+}
+
+fn mean_time(group: &StatementGroup) -> String {
+    let ended = group.runs.saturating_sub(group.running);
+    group
+        .milliseconds
+        .checked_div(ended)
+        .map_or_else(|| "running".to_owned(), |mean| span(Duration::from_millis(mean)))
+}
+
+pub fn table(groups: &[StatementGroup]) -> Table {
+    let rows = groups.iter().map(|group| {
+        [
+            size(group.worst.peak_bytes),
+            size(group.peak_bytes / group.runs.max(1)),
+            unless_zero(group.left_bytes),
+            unless_zero(group.work.temp_bytes),
+            group.runs.to_string(),
+            mean_time(group),
+            group.last.clock(),
+            or_blank(group.worst.session.user.as_ref()),
+            or_blank(group.worst.holder.as_ref().map(|holder| &holder.name)),
+            group.text.to_string(),
+        ]
+    });
+    let columns = [
+        Column::figure("PEAK", 0),
+        Column::figure("MEAN", 6),
+        Column::figure("LEFT", 1),
+        Column::figure("TEMP", 3),
+        Column::figure("RUNS", 2),
+        Column::figure("TIME", 4),
+        Column::figure("LAST", 7),
+        Column::text("USER", 12, 5),
+        Column::text("HELD BY", 21, 1),
+        Column::rest("STATEMENT"),
+    ];
+    Table::new(columns, rows)
+}
+
+fn work(work: &Work) -> String {
+    format!(
+        "{} buffers read, {} dirtied, {} of WAL with {}, {} of temporary files",
+        work.buffers_read,
+        work.buffers_dirtied,
+        size(work.wal_bytes),
+        counted(work.full_page_images, "full-page image"),
+        size(work.temp_bytes)
+    )
+}
+
+pub fn document(group: &StatementGroup) -> Document {
+    let worst = &group.worst;
+    let mut document = Document::default();
+    document.heading(format!("Statement: {}, on average {}", counted(group.runs, "run"), mean_time(group)));
+    document.facts([
+        ("Text", Some(group.text.to_string())),
+        ("All runs", (group.runs > 1).then(|| work(&group.work))),
+    ]);
+    document.heading(format!("The largest, in backend {} at {}", worst.pid, worst.started));
+    let libraries =
+        worst.libraries.iter().map(|(name, bytes)| format!("{} by {name}", size(*bytes))).join(", ");
+    let session = [&worst.session.user, &worst.session.database, &worst.session.application];
+    document.facts([
+        (
+            "Session",
+            Some(session.into_iter().flatten().filter(|name| !name.is_empty()).join(", "))
+                .filter(|names| !names.is_empty()),
+        ),
+        ("Peak", Some(format!("{} above where it started", size(worst.peak_bytes)))),
+        ("Held by", worst.holder.as_ref().map(|holder| format!("{}: {}", holder.name, size(holder.bytes)))),
+        (
+            "Workers",
+            (worst.workers > 0).then(|| {
+                format!("{}, with {} of dynamic shared memory", worst.workers, size(worst.dsm_bytes))
+            }),
+        ),
+        ("Left behind", worst.left_bytes.map(size)),
+        ("Took", worst.ended.map(|ended| span(ended.since(worst.started)))),
+        ("Libraries", Some(libraries).filter(|libraries| !libraries.is_empty())),
+        ("Work", Some(work(&worst.work))),
+        ("Index passes", (worst.work.index_passes > 0).then(|| worst.work.index_passes.to_string())),
+        ("Settings", worst.settings.as_ref().map(settings_line)),
+    ]);
+    document.table("Contexts at its peak", contexts::totals(&worst.contexts));
+    document
+}
