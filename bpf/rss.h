@@ -57,10 +57,11 @@ __noinline long all_cpu_shares(__u64 counters)
 	return sum;
 }
 
-/* `mm` must be a typed pointer from the hook's arguments: these are plain loads. */
-#define RSS_ROUGH(mm, member)                                                          \
-	(rss_is_percpu() ? (long)((struct mm_struct___percpu *)(mm))->rss_stat[member].count \
-			 : (long)((struct mm_struct___atomic *)(mm))->rss_stat.count[member].counter)
+#define RSS_ATOMIC(mm, member) BPF_CORE_READ((struct mm_struct___atomic *)(mm), rss_stat.count[member].counter)
+
+/* `mm` must be a typed pointer from the hook's arguments: where it can be, this is a plain load. */
+#define RSS_ROUGH(mm, member) \
+	(rss_is_percpu() ? (long)((struct mm_struct___percpu *)(mm))->rss_stat[member].count : RSS_ATOMIC(mm, member))
 
 #define RSS_COUNTERS(mm, member) \
 	((__u64)BPF_CORE_READ((struct mm_struct___percpu *)(mm), rss_stat[member].counters))
@@ -68,7 +69,7 @@ __noinline long all_cpu_shares(__u64 counters)
 #define RSS_EXACT(mm, member)                                                                  \
 	(rss_is_percpu() ? BPF_CORE_READ((struct mm_struct___percpu *)(mm), rss_stat[member].count) + \
 				   all_cpu_shares(RSS_COUNTERS(mm, member))                    \
-			 : BPF_CORE_READ((struct mm_struct___atomic *)(mm), rss_stat.count[member].counter))
+			 : RSS_ATOMIC(mm, member))
 
 static __always_inline __u64 pages_to_bytes(long pages)
 {

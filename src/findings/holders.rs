@@ -62,6 +62,10 @@ impl Holding {
 
     fn allowed_each(&self) -> Option<u64> {
         let settings = self.settings.as_ref()?;
+        if *self.family == TEMP_BUFFERS {
+            // RESET brings the setting back down, and leaves the buffers as many as they were.
+            return Some(settings.temp_buffers.max(self.allocated() / MB * MB));
+        }
         let is_autovacuum = self.query.as_ref().is_some_and(|query| query.starts_with("autovacuum"));
         if is_autovacuum { Some(settings.autovacuum_work_mem) } else { self.family.bound.bytes(settings) }
     }

@@ -1,0 +1,193 @@
+//! What tracing costs the traced server. Client, backend and tracer share one CPU, and runs alternate.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write},
+    os::unix::net::UnixStream,
+    process::{Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use nix::{
+    sched::{CpuSet, sched_getaffinity, sched_setaffinity},
+    unistd::Pid,
+};
+
+use super::*;
+
+const POINT_SELECT: &str = "SELECT abalance FROM pgbench_accounts WHERE aid = :id";
+const SORT: &str = "SELECT count(*) FROM (SELECT filler FROM pgbench_accounts ORDER BY aid + 0 OFFSET 0) s";
+const MD5: &str = "SELECT count(md5(g::text)) FROM generate_series(1, 20000) g";
+
+/// Keeps this process, and those that it starts, on one CPU.
+struct Pinned(CpuSet);
+
+impl Pinned {
+    fn new() -> Self {
+        let (before, mut one) = (sched_getaffinity(Pid::from_raw(0)).unwrap(), CpuSet::new());
+        one.set((0..CpuSet::count()).rfind(|cpu| before.is_set(*cpu).unwrap()).unwrap()).unwrap();
+        sched_setaffinity(Pid::from_raw(0), &one).unwrap();
+        Self(before)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        sched_setaffinity(Pid::from_raw(0), &self.0).unwrap();
+    }
+}
+
+/// On its own copies of libc and postgres: this bpftrace would probe every process that maps them.
+fn cluster(postgres: &Postgres) -> Cluster {
+    let cluster = Cluster::create(postgres, &["shared_buffers = 128MB", "work_mem = 64MB", "max_parallel_workers_per_gather = 0"]);
+    let cluster = cluster.on_own_binary("postgres").on_own_libc().started();
+    run(cluster.client("pgbench").args(["-iq"]));
+    cluster
+}
+
+/// Just enough of the protocol to send simple queries, so that the client adds next to nothing.
+struct Client {
+    stream: BufReader<UnixStream>,
+    pid: u32,
+}
+
+impl Client {
+    fn connect(cluster: &Cluster) -> Self {
+        let mut client = Self { stream: BufReader::new(UnixStream::connect(cluster.path(".s.PGSQL.5432")).unwrap()), pid: 0 };
+        client.exchange(b"", b"\0\x03\0\0user\0postgres\0\0");
+        client
+    }
+
+    /// Microseconds for each run of `sql`, over at least `seconds`.
+    fn repeat(&mut self, sql: &str, seconds: f64) -> f64 {
+        let (began, mut runs) = (Instant::now(), 0u32);
+        while began.elapsed() < Duration::from_secs_f64(seconds) {
+            let id = runs.wrapping_mul(7919) % 100_000;
+            self.exchange(b"Q", (sql.replace(":id", &id.to_string()) + "\0").as_bytes());
+            runs += 1;
+        }
+        began.elapsed().as_secs_f64() * 1e6 / f64::from(runs)
+    }
+
+    fn exchange(&mut self, kind: &[u8], body: &[u8]) {
+        self.stream.get_mut().write_all(&[kind, &(body.len() as u32 + 4).to_be_bytes(), body].concat()).unwrap();
+        let mut head = [0; 5];
+        while head[0] != b'Z' {
+            self.stream.read_exact(&mut head).unwrap();
+            let mut body = vec![0; u32::from_be_bytes(head[1..].try_into().unwrap()) as usize - 4];
+            self.stream.read_exact(&mut body).unwrap();
+            assert!(head[0] != b'E', "{}", String::from_utf8_lossy(&body));
+            if head[0] == b'K' {
+                self.pid = u32::from_be_bytes(body[..4].try_into().unwrap());
+            }
+        }
+    }
+}
+
+pub fn default_mode() {
+    let _pinned = Pinned::new();
+    let cluster = cluster(&Postgres::usual());
+    for (name, script) in [("point selects", POINT_SELECT), ("fault-heavy sort", SORT)] {
+        // One backend for all rounds: each new one has a speed of its own.
+        let mut client = Client::connect(&cluster);
+        let mut round = |traced: bool| {
+            let _recorder = traced.then(|| cluster.record(&[]));
+            client.repeat(script, 0.1);
+            client.repeat(script, 1.0)
+        };
+        let ratios = Spread::of((0..20).map(|pair| match pair % 2 {
+            0 => round(true) / round(false),
+            _ => 1.0 / round(false) * round(true),
+        }));
+        println!("{name}: {ratios:.3} times the untraced time");
+    }
+}
+
+/// bpftrace doing the same job: counts, sizes and stacks, and for malloc what is outstanding.
+fn bpftrace(cluster: &Cluster, level: &str) -> Guard {
+    let (libc, postgres) = (cluster.path("lib/libc.so.6"), &cluster.binary);
+    let (libc, postgres) = (libc.display(), postgres.display());
+    let program = match level {
+        "malloc" => format!(
+            "uprobe:{libc}:malloc {{ @size[tid] = arg0; }} uprobe:{libc}:calloc {{ @size[tid] = arg0 * arg1; }}
+             uprobe:{libc}:realloc {{ @size[tid] = arg1; delete(@live[arg0]); }}
+             uretprobe:{libc}:malloc, uretprobe:{libc}:calloc, uretprobe:{libc}:realloc
+               {{ @live[retval] = @size[tid]; @sizes = hist(@size[tid]); @stacks[ustack] = sum(@size[tid]); }}
+             uprobe:{libc}:free {{ @frees = count(); delete(@live[arg0]); }}"
+        ),
+        _ => {
+            let on = |names: &[&str]| names.iter().map(|name| format!("uprobe:{postgres}:{name}")).collect::<Vec<_>>().join(",");
+            let with_context = ["MemoryContextAlloc", "MemoryContextAllocZero", "MemoryContextAllocExtended", "repalloc", "MemoryContextAllocZeroAligned"];
+            format!(
+                "{} {{ @sizes = hist(arg0); @stacks[ustack] = sum(arg0); }} {} {{ @sizes = hist(arg1); @stacks[ustack] = sum(arg1); }} {} {{ @calls = count(); }}",
+                on(&["palloc", "palloc0", "palloc_extended"]),
+                on(&with_context[..if cluster.postgres.major < 17 { 5 } else { 4 }]),
+                on(&["pfree", "MemoryContextReset", "MemoryContextDelete"]),
+            )
+        }
+    };
+    // An interval first fires once every probe is attached.
+    let program = format!(r#"{program} interval:ms:100 /@said == 0/ {{ @said = 1; printf("attached\n"); }}"#);
+    let mut peer = Guard::spawn(Command::new("bpftrace").args(["-B", "line", "-e", &program]).stdout(Stdio::piped()));
+    let attached = BufReader::new(peer.0.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "attached");
+    assert!(attached, "bpftrace did not start");
+    peer
+}
+
+pub fn call_tracing() {
+    let _pinned = Pinned::new();
+    for (postgres, is_usual) in Postgres::usual_and_newest().iter().zip([true, false]) {
+        let cluster = cluster(postgres);
+        let cases = [("malloc", "point selects", POINT_SELECT), ("malloc", "md5", MD5), ("palloc", "point selects", POINT_SELECT)];
+        for (level, name, script) in cases.into_iter().filter(|(level, ..)| is_usual || *level == "palloc") {
+            let mut client = Client::connect(&cluster);
+            let pid = client.pid;
+            let mut time = |tracer: &dyn Fn() -> Option<Guard>| {
+                let _tracer = tracer();
+                client.repeat(script, 0.2);
+                client.repeat(script, 0.5)
+            };
+            let ours = || Some(trace(pid, &["--level", level, "--budget", "none", "--duration", "1min"]).child);
+            let rounds: Vec<[f64; 3]> = (0..5).map(|_| [time(&|| None), time(&ours), time(&|| Some(bpftrace(&cluster, level)))]).collect();
+            println!(
+                "{level}, {name}, PostgreSQL {}: {:.2} times; bpftrace {:.2} times; {:.3} of its added time",
+                postgres.major,
+                Spread::of(rounds.iter().map(|[plain, ours, _]| ours / plain)),
+                Spread::of(rounds.iter().map(|[plain, _, peer]| peer / plain)),
+                Spread::of(rounds.iter().map(|[plain, ours, peer]| (ours - plain) / (peer - plain))),
+            );
+        }
+
+        let mut client = Client::connect(&cluster);
+        let plain = client.repeat(POINT_SELECT, 1.0);
+        let running = trace(client.pid, &["--level", "palloc"]);
+        let lost = 4.0 * (1.0 - plain / client.repeat(POINT_SELECT, 4.0));
+        let covered = serde_json::from_str::<Value>(&running.output()).unwrap()["covered_seconds"].as_f64().unwrap();
+        println!("default budget, PostgreSQL {}: ended after {covered:.2} s, having cost {lost:.2} s of {:.2} s allowed", postgres.major, 1.0 + covered / 10.0);
+    }
+}
+
+pub fn bystanders() {
+    let cluster = Cluster::start(&["max_connections = 1100"]);
+    let system_call = || milliseconds(|| (0..1_000_000).for_each(|_| _ = std::hint::black_box(nix::unistd::getppid())));
+    let page_fault = || milliseconds(|| (0..40).for_each(|_| memmap2::MmapMut::map_anon(1000 * 4096).unwrap().iter_mut().step_by(4096).for_each(|byte| *byte = 1))) * 25.0;
+    for (name, nanoseconds) in [("system call", &system_call as &dyn Fn() -> f64), ("page fault", &page_fault)] {
+        let traced = || {
+            let _recorder = cluster.record(&[]);
+            nanoseconds()
+        };
+        let (without, with): (Vec<f64>, Vec<f64>) = (0..9).map(|_| (nanoseconds(), traced())).unzip();
+        println!("another program's {name}: {} ns, and {} while recording", Spread::of(without), Spread::of(with));
+    }
+
+    let (_idle, session) = (cluster.idle_connections(1000, "SELECT 1"), cluster.session());
+    let connecting = |is_done: &dyn Fn(usize) -> bool| {
+        let times: Vec<f64> = (0..).take_while(|count| !is_done(*count)).map(|_| milliseconds(|| Client::connect(&cluster))).collect();
+        format!("{} ms, at worst {:.1}", Spread::of(times.clone()), times.iter().copied().fold(0.0, f64::max))
+    };
+    println!("connecting at 1,000 backends: {}", connecting(&|count| count == 500));
+    for level in ["malloc", "palloc"] {
+        let pid = session.pid;
+        let traces = std::thread::spawn(move || (0..5).for_each(|_| drop(trace(pid, &["--level", level, "--duration", "20ms"]).output())));
+        println!("the same while {level} traces start and end: {}", connecting(&|_| traces.is_finished()));
+    }
+}
