@@ -191,7 +191,8 @@ static __always_inline __u64 count_path(void *registers, struct site *site, __u6
 	if (!path)
 		return 0;
 	__sync_fetch_and_add(&path->calls, 1);
-	__sync_fetch_and_add(&path->bytes, bytes);
+	if (allocates) /* adding a constant zero would compile to an atomic OR, which 5.10 lacks */
+		__sync_fetch_and_add(&path->bytes, bytes);
 	if (allocates && !path->stack_sent) {
 		struct stack head = { .header = { .pid = traced_pid(), .detail = id } };
 		path->stack_sent = send_stack(&stacks, &head, registers, 0);

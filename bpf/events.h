@@ -44,7 +44,8 @@ struct statement {
 	__u64 base;
 	__u64 peak;
 	__u64 dsm_peak;
-	__u64 index_passes;
+	__u32 is_vacuum;
+	__u32 index_passes;
 };
 
 /* One process's figures. Sizes are bytes. */
@@ -128,7 +129,7 @@ struct statement_end {
 	struct header header; /* detail is the private memory that it ended with */
 	struct statement statement;
 	struct usage usage;
-	__u64 ended; /* at the latest, in PostgreSQL's clock */
+	__u64 ended; /* at the latest, in PostgreSQL's clock; 0 if the process is exiting */
 };
 
 struct registers {

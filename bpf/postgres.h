@@ -21,7 +21,9 @@ struct pg_status_tail {
 
 #define STATUS_TAIL 232
 #define COMMAND_VACUUM 1
+#define PROGRESS_PHASE 0
 #define PROGRESS_INDEX_PASSES 4
+#define PHASE_FINAL_CLEANUP 6
 
 /* A read that fails leaves zeroes. */
 #define READ_USER(destination, address) \

@@ -20,6 +20,16 @@ static __always_inline void end_statement(struct member *member, __u64 ended)
 	bpf_ringbuf_submit(event, wakeup(0));
 }
 
+static __always_inline void count_index_passes(struct member *member, __u64 passes)
+{
+	member->statement.is_vacuum = 1;
+	if (passes > member->statement.index_passes)
+		member->statement.index_passes = passes;
+	/* More than one is of interest, however little memory it takes. */
+	if (passes > 1 && !member->announced)
+		member->next_mark = 0;
+}
+
 /* Notices that the statement has changed. Its start time tells one from the next. */
 __noinline int follow_statement(void)
 {
@@ -32,13 +42,18 @@ __noinline int follow_statement(void)
 	if (READ_USER(head, status) || READ_USER(tail, status + STATUS_TAIL) || head.change_count % 2)
 		return 0;
 
-	_Bool running = head.pid == member->inner_pid && tail.state == cluster.state_running;
+	_Bool is_ours = head.pid == member->inner_pid;
+	_Bool running = is_ours && tail.state == cluster.state_running;
 	__u64 id = running ? head.query_start : 0;
-	if (head.pid == member->inner_pid)
+	if (is_ours)
 		member->is_autovacuum = head.kind == cluster.kind_autovacuum;
+	/* A vacuum's last count stays in place after it has ended, until the next command starts. */
+	__u64 passes = tail.progress[PROGRESS_INDEX_PASSES];
+	if (member->statement.is_vacuum && !tail.command && tail.progress[PROGRESS_PHASE] == PHASE_FINAL_CLEANUP)
+		count_index_passes(member, passes);
 	if (id != member->statement.id) {
 		if (member->announced)
-			end_statement(member, running ? head.query_start : head.state_start);
+			end_statement(member, running ? head.query_start : is_ours ? head.state_start : 0);
 		member->statement = (struct statement){
 			.id = id,
 			.base = member->checked,
@@ -49,9 +64,8 @@ __noinline int follow_statement(void)
 		member->next_mark = member->is_autovacuum ? 0 : MEGABYTE;
 		read_usage(&member->usage_at_start);
 	}
-	if (tail.command == COMMAND_VACUUM &&
-	    tail.progress[PROGRESS_INDEX_PASSES] > member->statement.index_passes)
-		member->statement.index_passes = tail.progress[PROGRESS_INDEX_PASSES];
+	if (tail.command == COMMAND_VACUUM)
+		count_index_passes(member, passes);
 	return 0;
 }
 

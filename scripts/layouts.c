@@ -56,6 +56,7 @@ _Static_assert(sizeof(MemoryContextData) == 80, "context header");
 _Static_assert(sizeof(BufferDescPadded) == 64, "buffer descriptor");
 _Static_assert(BUF_USAGECOUNT_SHIFT == 18 && BM_DIRTY == 1 << 23 && BM_VALID == 1 << 24, "buffer state");
 _Static_assert(PROGRESS_COMMAND_VACUUM == 1 && PROGRESS_VACUUM_NUM_INDEX_VACUUMS == 4, "progress");
+_Static_assert(PROGRESS_VACUUM_PHASE == 0 && PROGRESS_VACUUM_PHASE_FINAL_CLEANUP == 6, "phases");
 
 int main(void)
 {

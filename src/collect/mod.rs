@@ -209,7 +209,7 @@ impl Collector {
                 self.statements.take_work(pid, id, work.ok(), status.index_passes());
             }
             // If it ended after the sample was taken, the sample does not show what it left.
-            let ended = status.settled(layout).filter(|ended| *ended < self.clock.at(began));
+            let ended = status.settled(layout).filter(|ended| *ended < self.clock.exactly_at(began));
             if let Some(ended) = ended.filter(|_| !is_same || !status.is_running(layout)) {
                 let private = self.processes.get(pid).map(|process| process.now.counters.private());
                 self.statements.leave(pid, private, ended);

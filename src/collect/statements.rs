@@ -31,6 +31,7 @@ struct Part {
     base: u64,
     grown: u64,
     dsm: u64,
+    is_vacuum: bool,
     work_at_start: Option<Work>,
     work: Work,
     /// The largest that were seen.
@@ -48,7 +49,8 @@ impl Part {
         self.base = figures.base;
         self.grown = self.grown.max(figures.peak.saturating_sub(figures.base));
         self.dsm = self.dsm.max(figures.dsm_peak);
-        self.work.index_passes = self.work.index_passes.max(figures.index_passes);
+        self.is_vacuum |= figures.is_vacuum != 0;
+        self.work.index_passes = self.work.index_passes.max(figures.index_passes.into());
     }
 
     fn take_work(&mut self, running_totals: Work) {
@@ -121,8 +123,10 @@ impl Open {
         ]
         .into_iter()
         .flatten()
-        .filter(|holder| holder.bytes > 0)
         .max_by_key(|holder| holder.bytes)
+        // A context may have asked for more than was ever touched.
+        .map(|holder| Holder { bytes: holder.bytes.min(grown + self.record.dsm_bytes), ..holder })
+        .filter(|holder| holder.bytes > 0)
     }
 
     fn sum_up(&mut self) {
@@ -241,7 +245,8 @@ impl Statements {
     pub fn take_work(&mut self, pid: Pid, id: u64, running_totals: Option<Work>, index_passes: u64) {
         if let Some(part) = self.part(pid, id) {
             running_totals.into_iter().for_each(|work| part.take_work(work));
-            part.work.index_passes = part.work.index_passes.max(index_passes);
+            part.work.index_passes =
+                part.work.index_passes.max(if part.is_vacuum { index_passes } else { 0 });
         }
     }
 

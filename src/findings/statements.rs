@@ -107,7 +107,9 @@ fn index_passes(groups: &[StatementGroup]) -> Option<Finding> {
 fn autovacuum(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
     let runs = groups.iter().filter(|group| group.worst.session.is(Session::AUTOVACUUM));
     let runs = runs
-        .sorted_by_key(|group| Reverse(group.work.wal_bytes + group.work.buffers_read * 8192))
+        .sorted_by_key(|group| {
+            Reverse(group.work.wal_bytes + (group.work.buffers_read + group.work.buffers_dirtied) * 8192)
+        })
         .collect_vec();
     let configuration = model.state.cluster.configuration?;
     let (workers, each) =

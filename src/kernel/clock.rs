@@ -26,8 +26,13 @@ impl Clock {
         Self { booted: Time::now() - read(ClockId::CLOCK_BOOTTIME) }
     }
 
+    pub fn exactly_at(self, nanoseconds_since_boot: u64) -> Time {
+        self.booted + Duration::from_nanos(nanoseconds_since_boot)
+    }
+
+    /// As it is recorded.
     pub fn at(self, nanoseconds_since_boot: u64) -> Time {
-        (self.booted + Duration::from_nanos(nanoseconds_since_boot)).whole_milliseconds()
+        self.exactly_at(nanoseconds_since_boot).whole_milliseconds()
     }
 
     pub fn nanoseconds() -> u64 {

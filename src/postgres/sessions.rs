@@ -70,9 +70,11 @@ impl Status {
         }
     }
 
-    /// How often the vacuum that is under way has been through the indexes.
+    /// How often the last vacuum has been through the indexes. That stays in place after its final phase.
     pub fn index_passes(&self) -> u64 {
-        if self.entry.int(256) == 1 { self.entry.word(264 + 4 * 8) } else { 0 }
+        let (command, phase, passes) =
+            (self.entry.int(256), self.entry.word(264), self.entry.word(264 + 4 * 8));
+        if matches!((command, phase), (1, _) | (0, 6)) { passes } else { 0 }
     }
 
     pub fn activity(&self, layout: &Layout) -> Activity {

@@ -38,7 +38,10 @@ impl Drop for Pinned {
 
 /// On its own copies of libc and postgres: this bpftrace would probe every process that maps them.
 fn cluster(postgres: &Postgres) -> Cluster {
-    let cluster = Cluster::create(postgres, &["shared_buffers = 128MB", "work_mem = 64MB", "max_parallel_workers_per_gather = 0"]);
+    let cluster = Cluster::create(
+        postgres,
+        &["shared_buffers = 128MB", "work_mem = 64MB", "max_parallel_workers_per_gather = 0"],
+    );
     let cluster = cluster.on_own_binary("postgres").on_own_libc().started();
     run(cluster.client("pgbench").args(["-iq"]));
     cluster
@@ -52,7 +55,10 @@ struct Client {
 
 impl Client {
     fn connect(cluster: &Cluster) -> Self {
-        let mut client = Self { stream: BufReader::new(UnixStream::connect(cluster.path(".s.PGSQL.5432")).unwrap()), pid: 0 };
+        let mut client = Self {
+            stream: BufReader::new(UnixStream::connect(cluster.path(".s.PGSQL.5432")).unwrap()),
+            pid: 0,
+        };
         client.exchange(b"", b"\0\x03\0\0user\0postgres\0\0");
         client
     }
@@ -69,7 +75,10 @@ impl Client {
     }
 
     fn exchange(&mut self, kind: &[u8], body: &[u8]) {
-        self.stream.get_mut().write_all(&[kind, &(body.len() as u32 + 4).to_be_bytes(), body].concat()).unwrap();
+        self.stream
+            .get_mut()
+            .write_all(&[kind, &(body.len() as u32 + 4).to_be_bytes(), body].concat())
+            .unwrap();
         let mut head = [0; 5];
         while head[0] != b'Z' {
             self.stream.read_exact(&mut head).unwrap();
@@ -127,8 +136,10 @@ fn bpftrace(cluster: &Cluster, level: &str) -> Guard {
     };
     // An interval first fires once every probe is attached.
     let program = format!(r#"{program} interval:ms:100 /@said == 0/ {{ @said = 1; printf("attached\n"); }}"#);
-    let mut peer = Guard::spawn(Command::new("bpftrace").args(["-B", "line", "-e", &program]).stdout(Stdio::piped()));
-    let attached = BufReader::new(peer.0.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "attached");
+    let mut peer =
+        Guard::spawn(Command::new("bpftrace").args(["-B", "line", "-e", &program]).stdout(Stdio::piped()));
+    let attached =
+        BufReader::new(peer.0.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "attached");
     assert!(attached, "bpftrace did not start");
     peer
 }
@@ -137,7 +148,11 @@ pub fn call_tracing() {
     let _pinned = Pinned::new();
     for (postgres, is_usual) in Postgres::usual_and_newest().iter().zip([true, false]) {
         let cluster = cluster(postgres);
-        let cases = [("malloc", "point selects", POINT_SELECT), ("malloc", "md5", MD5), ("palloc", "point selects", POINT_SELECT)];
+        let cases = [
+            ("malloc", "point selects", POINT_SELECT),
+            ("malloc", "md5", MD5),
+            ("palloc", "point selects", POINT_SELECT),
+        ];
         for (level, name, script) in cases.into_iter().filter(|(level, ..)| is_usual || *level == "palloc") {
             let mut client = Client::connect(&cluster);
             let pid = client.pid;
@@ -146,8 +161,11 @@ pub fn call_tracing() {
                 client.repeat(script, 0.2);
                 client.repeat(script, 0.5)
             };
-            let ours = || Some(trace(pid, &["--level", level, "--budget", "none", "--duration", "1min"]).child);
-            let rounds: Vec<[f64; 3]> = (0..5).map(|_| [time(&|| None), time(&ours), time(&|| Some(bpftrace(&cluster, level)))]).collect();
+            let ours =
+                || Some(trace(pid, &["--level", level, "--budget", "none", "--duration", "1min"]).child);
+            let rounds: Vec<[f64; 3]> = (0..5)
+                .map(|_| [time(&|| None), time(&ours), time(&|| Some(bpftrace(&cluster, level)))])
+                .collect();
             println!(
                 "{level}, {name}, PostgreSQL {}: {:.2} times; bpftrace {:.2} times; {:.3} of its added time",
                 postgres.major,
@@ -161,33 +179,60 @@ pub fn call_tracing() {
         let plain = client.repeat(POINT_SELECT, 1.0);
         let running = trace(client.pid, &["--level", "palloc"]);
         let lost = 4.0 * (1.0 - plain / client.repeat(POINT_SELECT, 4.0));
-        let covered = serde_json::from_str::<Value>(&running.output()).unwrap()["covered_seconds"].as_f64().unwrap();
-        println!("default budget, PostgreSQL {}: ended after {covered:.2} s, having cost {lost:.2} s of {:.2} s allowed", postgres.major, 1.0 + covered / 10.0);
+        let covered =
+            serde_json::from_str::<Value>(&running.output()).unwrap()["covered_seconds"].as_f64().unwrap();
+        println!(
+            "default budget, PostgreSQL {}: ended after {covered:.2} s, having cost {lost:.2} s of {:.2} s allowed",
+            postgres.major,
+            1.0 + covered / 10.0
+        );
     }
 }
 
 pub fn bystanders() {
     let cluster = Cluster::start(&["max_connections = 1100"]);
-    let system_call = || milliseconds(|| (0..1_000_000).for_each(|_| _ = std::hint::black_box(nix::unistd::getppid())));
-    let page_fault = || milliseconds(|| (0..40).for_each(|_| memmap2::MmapMut::map_anon(1000 * 4096).unwrap().iter_mut().step_by(4096).for_each(|byte| *byte = 1))) * 25.0;
-    for (name, nanoseconds) in [("system call", &system_call as &dyn Fn() -> f64), ("page fault", &page_fault)] {
+    let system_call =
+        || milliseconds(|| (0..1_000_000).for_each(|_| _ = std::hint::black_box(nix::unistd::getppid())));
+    let page_fault = || {
+        milliseconds(|| {
+            (0..40).for_each(|_| {
+                memmap2::MmapMut::map_anon(1000 * 4096)
+                    .unwrap()
+                    .iter_mut()
+                    .step_by(4096)
+                    .for_each(|byte| *byte = 1)
+            })
+        }) * 25.0
+    };
+    for (name, nanoseconds) in
+        [("system call", &system_call as &dyn Fn() -> f64), ("page fault", &page_fault)]
+    {
         let traced = || {
             let _recorder = cluster.record(&[]);
             nanoseconds()
         };
         let (without, with): (Vec<f64>, Vec<f64>) = (0..9).map(|_| (nanoseconds(), traced())).unzip();
-        println!("another program's {name}: {} ns, and {} while recording", Spread::of(without), Spread::of(with));
+        println!(
+            "another program's {name}: {} ns, and {} while recording",
+            Spread::of(without),
+            Spread::of(with)
+        );
     }
 
     let (_idle, session) = (cluster.idle_connections(1000, "SELECT 1"), cluster.session());
     let connecting = |is_done: &dyn Fn(usize) -> bool| {
-        let times: Vec<f64> = (0..).take_while(|count| !is_done(*count)).map(|_| milliseconds(|| Client::connect(&cluster))).collect();
+        let times: Vec<f64> = (0..)
+            .take_while(|count| !is_done(*count))
+            .map(|_| milliseconds(|| Client::connect(&cluster)))
+            .collect();
         format!("{} ms, at worst {:.1}", Spread::of(times.clone()), times.iter().copied().fold(0.0, f64::max))
     };
     println!("connecting at 1,000 backends: {}", connecting(&|count| count == 500));
     for level in ["malloc", "palloc"] {
         let pid = session.pid;
-        let traces = std::thread::spawn(move || (0..5).for_each(|_| drop(trace(pid, &["--level", level, "--duration", "20ms"]).output())));
+        let traces = std::thread::spawn(move || {
+            (0..5).for_each(|_| drop(trace(pid, &["--level", level, "--duration", "20ms"]).output()))
+        });
         println!("the same while {level} traces start and end: {}", connecting(&|_| traces.is_finished()));
     }
 }

@@ -47,7 +47,8 @@ fn memory(pid: u32) -> f64 {
     let mut maps = std::collections::BTreeMap::new();
     for entry in fs::read_dir(format!("/proc/{pid}/fdinfo")).unwrap().flatten() {
         let text = fs::read_to_string(entry.path()).unwrap_or_default();
-        let field = |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());
+        let field =
+            |name: &str| text.lines().find_map(|line| line.strip_prefix(name)?.trim().parse::<u64>().ok());
         maps.extend(field("map_id:").zip(field("memlock:")));
     }
     (proc_bytes(pid, "status", "VmRSS") + maps.values().sum::<u64>()) as f64 / MB as f64
@@ -69,10 +70,16 @@ const BENCHMARKS: [(&str, fn()); 10] = [
 fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).filter(|argument| argument != "--bench").collect();
     for name in &wanted {
-        assert!(BENCHMARKS.iter().any(|(known, _)| known == name), "{name} is none of {:?}", BENCHMARKS.map(|(name, _)| name));
+        assert!(
+            BENCHMARKS.iter().any(|(known, _)| known == name),
+            "{name} is none of {:?}",
+            BENCHMARKS.map(|(name, _)| name)
+        );
     }
     for (name, benchmark) in BENCHMARKS {
-        if wanted.iter().any(|wanted| wanted == name) || wanted.is_empty() && !["healthy", "soak"].contains(&name) {
+        if wanted.iter().any(|wanted| wanted == name)
+            || wanted.is_empty() && !["healthy", "soak"].contains(&name)
+        {
             println!("\n== {name}");
             benchmark();
         }

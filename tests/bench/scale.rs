@@ -12,7 +12,10 @@ const BUSY: &str = "\\set id random(1, 100000)\nSELECT abalance FROM pgbench_acc
 
 fn cluster(connections: u32, settings: &[&str]) -> Cluster {
     nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, 16384, 16384).unwrap();
-    let cluster = Cluster::start(&[&[&format!("max_connections = {}", connections + 150), "shared_buffers = 128MB"], settings].concat());
+    let cluster = Cluster::start(
+        &[&[&format!("max_connections = {}", connections + 150), "shared_buffers = 128MB"], settings]
+            .concat(),
+    );
     run(cluster.client("pgbench").arg("-iq"));
     cluster
 }
@@ -39,7 +42,9 @@ fn views(terminal: &mut Terminal) {
         ("gggg", " PID "),
         ("\r", "Session"),
     ];
-    let times = steps.map(|(keys, text)| format!("{keys:?} {:.0}", milliseconds(|| _ = terminal.press(keys).wait_for(text))));
+    let times = steps.map(|(keys, text)| {
+        format!("{keys:?} {:.0}", milliseconds(|| _ = terminal.press(keys).wait_for(text)))
+    });
     println!("each view, in ms after its key: {}", times.join(", "));
 }
 
@@ -47,15 +52,18 @@ pub fn backends(count: u32) {
     let cluster = cluster(count, &[]);
     let _idle = cluster.idle_connections(count - 100, "SELECT count(*) FROM pgbench_branches");
     for state in ["idle", "100 busy"] {
-        let _load = if state == "idle" { cluster.idle_connections(100, "SELECT 1") } else { busy(&cluster, 100) };
+        let _load =
+            if state == "idle" { cluster.idle_connections(100, "SELECT 1") } else { busy(&cluster, 100) };
         pause(2000);
         let recorder = cluster.record(&[]);
         let raw_log = cluster.path("atop.raw");
-        let _atop = Guard::spawn(Command::new(unpacked("atop")).env("ATOPACCT", "").arg("-w").arg(&raw_log).arg("1"));
+        let _atop =
+            Guard::spawn(Command::new(unpacked("atop")).env("ATOPACCT", "").arg("-w").arg(&raw_log).arg("1"));
         let top = Guard::spawn(Command::new("top").args(["-b", "-d", "1"]).stdout(Stdio::null()));
         // Every backend is inspected once at the start, which is not what a tick costs.
         pause(3000 + 4 * u64::from(count));
-        let figures = || [cpu_time(recorder.running.pid()), cpu_time(top.0.id()), size(&recorder.path), size(&raw_log)];
+        let figures =
+            || [cpu_time(recorder.running.pid()), cpu_time(top.0.id()), size(&recorder.path), size(&raw_log)];
         let periods: Vec<[f64; 4]> = (0..if count > 1000 { 2 } else { 6 })
             .map(|_| {
                 let before = figures();
@@ -66,8 +74,18 @@ pub fn backends(count: u32) {
             .collect();
         let mean = |at: usize| periods.iter().map(|period| period[at]).sum::<f64>() / periods.len() as f64;
         let spread = |at: usize| Spread::of(periods.iter().map(|period| period[at]));
-        println!("{state}: a tick takes {:.2} ms of CPU, and a pass of top {}: {:.2} of it", spread(0), spread(1), mean(0) / mean(1));
-        println!("{state}: {:.0} bytes a tick, and atop {:.0}: {:.3} of it", mean(2), mean(3), mean(2) / mean(3));
+        println!(
+            "{state}: a tick takes {:.2} ms of CPU, and a pass of top {}: {:.2} of it",
+            spread(0),
+            spread(1),
+            mean(0) / mean(1)
+        );
+        println!(
+            "{state}: {:.0} bytes a tick, and atop {:.0}: {:.3} of it",
+            mean(2),
+            mean(3),
+            mean(2) / mean(3)
+        );
         println!("{state}: memory {:.0} MB with BPF maps", memory(recorder.running.pid()));
         fs::remove_file(raw_log).unwrap();
     }
@@ -96,11 +114,17 @@ pub fn churn() {
     let cluster = cluster(100, &[]);
     let recorder = cluster.record(&[]);
     let before = cpu_time(recorder.running.pid());
-    let seconds = milliseconds(|| run(cluster.client("pgbench").args(["-nSC", "-c4", "-j4", "-t1250", "-R500"]))) / 1e3;
+    let seconds =
+        milliseconds(|| run(cluster.client("pgbench").args(["-nSC", "-c4", "-j4", "-t1250", "-R500"]))) / 1e3;
     let cost = (cpu_time(recorder.running.pid()) - before) / seconds / 10.0;
     let (bytes, report) = (size(&recorder.path), recorder.finish());
-    let recorded = report.list("backends").iter().filter(|backend| backend.text("query").contains("abalance")).count();
-    println!("5000 connections at {:.0} a second: {recorded} recorded with their statement, {cost:.1}% of a CPU, {:.0} bytes each", 5000.0 / seconds, bytes / 5000.0);
+    let recorded =
+        report.list("backends").iter().filter(|backend| backend.text("query").contains("abalance")).count();
+    println!(
+        "5000 connections at {:.0} a second: {recorded} recorded with their statement, {cost:.1}% of a CPU, {:.0} bytes each",
+        5000.0 / seconds,
+        bytes / 5000.0
+    );
 }
 
 pub fn large_backends() {
@@ -110,11 +134,20 @@ pub fn large_backends() {
     for statements in [50_000, 500_000] {
         let mut session = cluster.session();
         session.sql(&format!("DO $$ BEGIN FOR i IN 1..{statements} LOOP EXECUTE format('PREPARE s%s AS SELECT 1', i); END LOOP; END $$"));
-        let contexts: u64 = cluster.snapshot().backend(session.pid).list("contexts").iter().map(|total| total.number("count")).sum();
+        let contexts: u64 = cluster
+            .snapshot()
+            .backend(session.pid)
+            .list("contexts")
+            .iter()
+            .map(|total| total.number("count"))
+            .sum();
         println!("snapshot with {contexts} contexts in {} MB: {:.0} ms", session.private() / MB, snapshot());
     }
     let mut session = cluster.session();
-    session.send(hold_array(10 * 1024, "PERFORM count(*) FROM information_schema.columns; PERFORM pg_sleep(600)"));
+    session.send(hold_array(
+        10 * 1024,
+        "PERFORM count(*) FROM information_schema.columns; PERFORM pg_sleep(600)",
+    ));
     cluster.wait_until_true("count(*) > 0 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
     println!("snapshot with a heap of {} MB, in use: {:.0} ms", session.private() / MB, snapshot());
     cluster.sql(&format!("SELECT pg_cancel_backend({})", session.pid));
@@ -124,7 +157,8 @@ pub fn large_backends() {
 
 /// A real minute of 200 busy backends, repeated with later times.
 fn write_hours(minute: &Path, path: &Path, hours: std::ops::Range<i64>) {
-    let lines: Vec<Value> = fs::read_to_string(minute).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let lines: Vec<Value> =
+        fs::read_to_string(minute).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let second_header = lines.iter().rposition(|line| line["pgmemtrace"] == 1).unwrap();
     let without_time = |tick: &Value| tick.to_string().split_once(',').unwrap().1.to_owned();
     let ticks: Vec<String> = lines[3..second_header].iter().map(without_time).collect();
@@ -151,19 +185,32 @@ pub fn long_recording() {
     for hours in [1, 24] {
         let path = cluster.path("long.jsonl.zst");
         write_hours(&minute, &path, 0..hours);
-        let times = [0.1, 0.3, 0.5, 0.7, 0.9].map(|share| format!("{}s ago", 86_400 - (share * 3600.0 * hours as f64) as i64));
+        let times = [0.1, 0.3, 0.5, 0.7, 0.9]
+            .map(|share| format!("{}s ago", 86_400 - (share * 3600.0 * hours as f64) as i64));
         let open = |time: &String| {
             let mut terminal = Terminal::open(pgmemtrace(["replay", "--at", time]).arg(&path), 200, 50);
             terminal.wait_for("q quit");
             terminal
         };
-        println!("{hours} h, {:.0} MB: opens in {:.0} ms", size(&path) / MB as f64, Spread::of(times.iter().map(|time| milliseconds(|| open(time)))));
+        println!(
+            "{hours} h, {:.0} MB: opens in {:.0} ms",
+            size(&path) / MB as f64,
+            Spread::of(times.iter().map(|time| milliseconds(|| open(time))))
+        );
         let mut terminal = open(&times[2]);
         views(&mut terminal);
         println!("replay's memory: {} MB", proc_bytes(terminal.child.0.id(), "status", "VmHWM") / MB);
-        for (command, format) in [("report", "text"), ("report", "html"), ("report", "json"), ("export", "csv"), ("export", "pprof")] {
+        for (command, format) in [
+            ("report", "text"),
+            ("report", "html"),
+            ("report", "json"),
+            ("export", "csv"),
+            ("export", "pprof"),
+        ] {
             if hours == 1 || ["text", "csv"].contains(&format) {
-                let took = milliseconds(|| run(pgmemtrace([command, "--format", format]).arg(&path).stdout(Stdio::null())));
+                let took = milliseconds(|| {
+                    run(pgmemtrace([command, "--format", format]).arg(&path).stdout(Stdio::null()))
+                });
                 println!("{command} as {format}: {:.1} s", took / 1e3);
             }
         }
@@ -181,7 +228,9 @@ pub fn long_recording() {
 pub fn soak(minutes: u32) {
     let cluster = cluster(50, &["autovacuum = on"]);
     let recorder = cluster.record(&[]);
-    let pgbench = |options: &[&str]| Guard::spawn(cluster.client("pgbench").args(["-n", "-T7200"]).args(options).stdout(Stdio::null()));
+    let pgbench = |options: &[&str]| {
+        Guard::spawn(cluster.client("pgbench").args(["-n", "-T7200"]).args(options).stdout(Stdio::null()))
+    };
     let _load = [pgbench(&["-c8", "-R300"]), pgbench(&["-SC", "-c2", "-R20"])];
     for minute in 1..=minutes {
         pause(60_000);
@@ -191,5 +240,10 @@ pub fn soak(minutes: u32) {
         }
     }
     let report = recorder.finish();
-    println!("{} processes, {} lost events, warnings: {:?}", report.list("backends").len(), report["lost_events"], report.warnings());
+    println!(
+        "{} processes, {} lost events, warnings: {:?}",
+        report.list("backends").len(),
+        report["lost_events"],
+        report.warnings()
+    );
 }

@@ -29,10 +29,13 @@ impl Postgres {
 
     /// Those that scripts/test chose, with the distribution's first.
     pub fn all() -> Vec<Self> {
-        let bins = env::var_os("PGMEMTRACE_TEST_POSTGRES").map(|bins| env::split_paths(&bins).collect()).unwrap_or_else(|| {
-            let installed = fs::read_dir("/usr/lib/postgresql").expect("PostgreSQL is missing: run scripts/test");
-            Vec::from_iter(installed.map(|entry| entry.unwrap().path().join("bin")).max())
-        });
+        let bins = env::var_os("PGMEMTRACE_TEST_POSTGRES")
+            .map(|bins| env::split_paths(&bins).collect())
+            .unwrap_or_else(|| {
+                let installed =
+                    fs::read_dir("/usr/lib/postgresql").expect("PostgreSQL is missing: run scripts/test");
+                Vec::from_iter(installed.map(|entry| entry.unwrap().path().join("bin")).max())
+            });
         bins.into_iter().map(Self::at).collect()
     }
 
@@ -42,7 +45,8 @@ impl Postgres {
 
     /// The distribution's and the newest.
     pub fn usual_and_newest() -> Vec<Self> {
-        let mut majors = vec![Self::usual(), Self::all().into_iter().max_by_key(|postgres| postgres.major).unwrap()];
+        let mut majors =
+            vec![Self::usual(), Self::all().into_iter().max_by_key(|postgres| postgres.major).unwrap()];
         majors.dedup_by_key(|postgres| postgres.major);
         majors
     }
@@ -58,7 +62,14 @@ impl Postgres {
             let work = tempfile::tempdir_in(&templates).unwrap();
             chown(work.path(), Some(NOBODY), Some(NOBODY)).unwrap();
             let mut initdb = Command::new(self.bin.join("initdb"));
-            initdb.uid(NOBODY).gid(NOBODY).current_dir("/").args(["-N", "-Atrust", "-Upostgres", "-EUTF8", "--no-locale", "--wal-segsize=4"]);
+            initdb.uid(NOBODY).gid(NOBODY).current_dir("/").args([
+                "-N",
+                "-Atrust",
+                "-Upostgres",
+                "-EUTF8",
+                "--no-locale",
+                "--wal-segsize=4",
+            ]);
             run(initdb.arg(work.path()));
             fs::rename(work.keep(), &template).unwrap();
         }
@@ -91,10 +102,26 @@ impl Cluster {
         let data = home.path().join("data");
         run(Command::new("cp").arg("-a").arg(postgres.template()).arg(&data));
         let socket = format!("unix_socket_directories = '{}'", home.path().display());
-        let usual = ["listen_addresses = ''", "port = 5432", "fsync = off", "autovacuum = off", "jit = off", "shared_buffers = 32MB", &socket];
+        let usual = [
+            "listen_addresses = ''",
+            "port = 5432",
+            "fsync = off",
+            "autovacuum = off",
+            "jit = off",
+            "shared_buffers = 32MB",
+            &socket,
+        ];
         fs::write(data.join("postgresql.auto.conf"), [&usual, settings].concat().join("\n")).unwrap();
         let wrapper = r#"exec "$@""#.to_owned();
-        Self { postgres: postgres.clone(), binary: postgres.bin.join("postgres"), home, data, wrapper, server: None, pid: 0 }
+        Self {
+            postgres: postgres.clone(),
+            binary: postgres.bin.join("postgres"),
+            home,
+            data,
+            wrapper,
+            server: None,
+            pid: 0,
+        }
     }
 
     pub fn start_with(postgres: &Postgres, settings: &[&str]) -> Self {
@@ -116,7 +143,8 @@ impl Cluster {
         let own_bin = root.join(bin.strip_prefix("/").unwrap());
         fs::create_dir_all(&own_bin).unwrap();
         for wanted in ["sharedir", "pkglibdir", "libdir"] {
-            let directory = PathBuf::from(run(Command::new(bin.join("pg_config")).arg(format!("--{wanted}"))).trim());
+            let directory =
+                PathBuf::from(run(Command::new(bin.join("pg_config")).arg(format!("--{wanted}"))).trim());
             let link = root.join(directory.strip_prefix("/").unwrap());
             fs::create_dir_all(link.parent().unwrap()).unwrap();
             let _ = std::os::unix::fs::symlink(&directory, link);
@@ -142,8 +170,23 @@ impl Cluster {
     pub fn launch(&mut self) {
         let log = fs::File::options().create(true).append(true).open(self.path("log")).unwrap();
         let mut command = Command::new("bash");
-        command.args(["-ec", &self.wrapper, "-", "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]);
-        command.arg(&self.binary).arg("-D").arg(&self.data).current_dir("/").stdin(Stdio::null()).stdout(Stdio::null()).stderr(log);
+        command.args([
+            "-ec",
+            &self.wrapper,
+            "-",
+            "setpriv",
+            "--reuid=65534",
+            "--regid=65534",
+            "--clear-groups",
+        ]);
+        command
+            .arg(&self.binary)
+            .arg("-D")
+            .arg(&self.data)
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log);
         let server = Guard::spawn(&mut command);
         self.pid = server.0.id();
         self.server = Some(server);
@@ -155,7 +198,11 @@ impl Cluster {
 
     pub fn wait_until_ready(&mut self) {
         wait_for("the server", || {
-            assert!(self.server.as_mut().unwrap().0.try_wait().unwrap().is_none(), "the server stopped:\n{}", self.log());
+            assert!(
+                self.server.as_mut().unwrap().0.try_wait().unwrap().is_none(),
+                "the server stopped:\n{}",
+                self.log()
+            );
             self.client("pg_isready").arg("-q").status().unwrap().success().then_some(())
         });
     }
@@ -180,7 +227,11 @@ impl Cluster {
     pub fn client(&self, program: &str) -> Command {
         let mut command = Command::new(self.postgres.bin.join(program));
         command.env_clear().env("PATH", format!("{}:/usr/bin:/bin", self.postgres.bin.display()));
-        command.env("PGHOST", self.home.path()).env("PGPORT", "5432").env("PGUSER", "postgres").env("PGDATABASE", "postgres");
+        command
+            .env("PGHOST", self.home.path())
+            .env("PGPORT", "5432")
+            .env("PGUSER", "postgres")
+            .env("PGDATABASE", "postgres");
         command
     }
 
@@ -204,15 +255,30 @@ impl Cluster {
         fs::write(&file, script).unwrap();
         let mut pgbench = self.client("pgbench");
         pgbench.args(["-n", "-T", "7200", "-c", &clients.to_string(), "-f"]).arg(file).args(options);
-        Guard::spawn(pgbench.stdout(Stdio::null()).stderr(fs::File::options().create(true).append(true).open(self.path("pgbench.log")).unwrap()))
+        Guard::spawn(
+            pgbench.stdout(Stdio::null()).stderr(
+                fs::File::options().create(true).append(true).open(self.path("pgbench.log")).unwrap(),
+            ),
+        )
     }
 
     /// Connections that have each run `first`, and then do nothing.
     pub fn idle_connections(&self, count: u32, first: &str) -> Guard {
-        let idle = || self.sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench' AND state = 'idle' AND query <> ''").parse::<u32>().unwrap();
+        let idle = || {
+            self.sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench' AND state = 'idle' AND query <> ''").parse::<u32>().unwrap()
+        };
         let (before, load) = (idle(), self.load(count, &format!("{first};\n\\sleep 7200 s\n"), &[]));
         wait_for("idle connections", || (idle() >= before + count).then_some(()));
         load
+    }
+
+    /// Has `session` hold `megabytes` in a statement that goes on, and waits until it does.
+    pub fn hold(&self, session: &mut Session, megabytes: u64) {
+        session.send(hold_array(megabytes, "PERFORM pg_sleep(3600)"));
+        self.wait_until_true(&format!(
+            "count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND pid = {}",
+            session.pid
+        ));
     }
 
     pub fn wait_until_true(&self, condition: &str) {
@@ -258,7 +324,9 @@ impl Session {
     /// The output of what was sent, or its error.
     pub fn receive(&mut self) -> Result<String, String> {
         let mut output = String::new();
-        for line in (&mut self.output).split(b'\n').map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned()) {
+        for line in
+            (&mut self.output).split(b'\n').map(|line| String::from_utf8_lossy(&line.unwrap()).into_owned())
+        {
             match line.strip_prefix("@@ ") {
                 Some(status) if status.starts_with("true") => return Err(status.to_owned()),
                 Some(_) => return Ok(output.trim().to_owned()),
@@ -286,7 +354,9 @@ impl Session {
 /// Holds `megabytes` in the context "expanded array" while it runs `then`.
 pub fn hold_array(megabytes: u64, then: &str) -> String {
     let elements = megabytes * MB / 12_100;
-    format!("DO $$ DECLARE held text[] := '{{}}'; BEGIN FOR i IN 1..{elements} LOOP held[i] := repeat('x', 12000); END LOOP; {then}; END $$")
+    format!(
+        "DO $$ DECLARE held text[] := '{{}}'; line text := repeat('x', 12000); BEGIN FOR i IN 1..{elements} LOOP held[i] := line; END LOOP; {then}; END $$"
+    )
 }
 
 /// Leaves `megabytes` free in the heap, under the first use of some catalogs.

@@ -14,8 +14,8 @@ use std::{
 };
 
 pub use cluster::*;
-use nix::{sys::signal, unistd::Pid};
 pub use nix::sys::signal::Signal;
+use nix::{sys::signal, unistd::Pid};
 pub use serde_json::Value;
 pub use terminal::*;
 pub use tool::*;
@@ -25,12 +25,17 @@ pub const NOBODY: u32 = 65534;
 
 /// Where the scripts keep what they download.
 pub fn cache() -> PathBuf {
-    env::var_os("PGMEMTRACE_CACHE").map_or_else(|| format!("/var/tmp/pgmemtrace-{}", nix::unistd::getuid()).into(), PathBuf::from)
+    env::var_os("PGMEMTRACE_CACHE")
+        .map_or_else(|| format!("/var/tmp/pgmemtrace-{}", nix::unistd::getuid()).into(), PathBuf::from)
 }
 
 pub fn unpacked(program: &str) -> PathBuf {
-    let places = ["usr/bin", "usr/sbin"].map(|directory| cache().join("unpacked").join(directory).join(program));
-    places.into_iter().find(|path| path.exists()).unwrap_or_else(|| panic!("{program} is missing: run scripts/test"))
+    let places =
+        ["usr/bin", "usr/sbin"].map(|directory| cache().join("unpacked").join(directory).join(program));
+    places
+        .into_iter()
+        .find(|path| path.exists())
+        .unwrap_or_else(|| panic!("{program} is missing: run scripts/test"))
 }
 
 pub fn pause(milliseconds: u64) {
@@ -56,7 +61,12 @@ pub fn kill(pid: u32, signal: Signal) {
 /// Its standard output. It has to succeed.
 pub fn run(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}\n{}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
@@ -82,7 +92,10 @@ impl Drop for Guard {
 /// A figure in kB from a file such as /proc/PID/status, in bytes.
 pub fn proc_bytes(pid: u32, file: &str, name: &str) -> u64 {
     let text = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
-    let line = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_else(|| panic!("no {name} in {text}"));
+    let line = text
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+        .unwrap_or_else(|| panic!("no {name} in {text}"));
     line.split_whitespace().next().unwrap().parse::<u64>().unwrap() * 1024
 }
 
@@ -111,7 +124,10 @@ impl Json for Value {
     }
 
     fn backend(&self, pid: u32) -> &Value {
-        self.list("backends").iter().find(|backend| backend["pid"] == pid).unwrap_or_else(|| panic!("no backend {pid}"))
+        self.list("backends")
+            .iter()
+            .find(|backend| backend["pid"] == pid)
+            .unwrap_or_else(|| panic!("no backend {pid}"))
     }
 
     fn statement(&self, words: &str) -> &Value {
@@ -124,7 +140,11 @@ impl Json for Value {
     }
 
     fn warnings(&self) -> Vec<&str> {
-        self.list("findings").iter().filter(|finding| finding["severity"] != "info").map(|finding| finding.text("id")).collect()
+        self.list("findings")
+            .iter()
+            .filter(|finding| finding["severity"] != "info")
+            .map(|finding| finding.text("id"))
+            .collect()
     }
 }
 

@@ -25,7 +25,8 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn open(command: &Command, columns: u16, rows: u16) -> Self {
-        let pty = openpty(&Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+        let pty =
+            openpty(&Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
         for end in [&pty.master, &pty.slave] {
             fcntl(end, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).unwrap();
         }
@@ -33,8 +34,16 @@ impl Terminal {
         session.arg("--ctty").arg(command.get_program()).args(command.get_args()).env("TERM", "xterm");
         session.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
         session.current_dir(command.get_current_dir().unwrap_or("/".as_ref()));
-        session.stdin(pty.slave.try_clone().unwrap()).stdout(pty.slave.try_clone().unwrap()).stderr(pty.slave);
-        Self { child: Guard::spawn(&mut session), master: Some(pty.master.into()), screen: vt100::Parser::new(rows.try_into().unwrap(), columns.try_into().unwrap(), 0), bytes: Vec::new() }
+        session
+            .stdin(pty.slave.try_clone().unwrap())
+            .stdout(pty.slave.try_clone().unwrap())
+            .stderr(pty.slave);
+        Self {
+            child: Guard::spawn(&mut session),
+            master: Some(pty.master.into()),
+            screen: vt100::Parser::new(rows.try_into().unwrap(), columns.try_into().unwrap(), 0),
+            bytes: Vec::new(),
+        }
     }
 
     /// Returns whether anything came.

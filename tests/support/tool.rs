@@ -13,7 +13,12 @@ pub fn binary() -> PathBuf {
 
 pub fn pgmemtrace<S: AsRef<OsStr>>(arguments: impl IntoIterator<Item = S>) -> Command {
     let mut command = Command::new(binary());
-    command.args(arguments).env("TZ", "UTC").env_remove("SUDO_UID").env_remove("SUDO_GID").stdin(Stdio::null());
+    command
+        .args(arguments)
+        .env("TZ", "UTC")
+        .env_remove("SUDO_UID")
+        .env_remove("SUDO_GID")
+        .stdin(Stdio::null());
     command
 }
 
@@ -37,13 +42,18 @@ pub fn refusal(command: &mut Command) -> String {
 #[track_caller]
 fn assert_hooked(output: &Value) {
     let missing = output["cluster"].list("missing");
-    assert!(!missing.iter().any(|gap| gap.as_str().unwrap().contains("without BPF")), "these tests need BPF: {missing:?}");
+    assert!(
+        !missing.iter().any(|gap| gap.as_str().unwrap().contains("without BPF")),
+        "these tests need BPF: {missing:?}"
+    );
 }
 
 impl Cluster {
     pub fn tool(&self, arguments: &[&str]) -> Command {
-        let mut command = pgmemtrace(arguments);
-        command.arg("-D").arg(&self.data).current_dir(self.home.path());
+        let (subcommand, flags) =
+            arguments.split_at(arguments.iter().take_while(|word| !word.starts_with('-')).count());
+        let mut command = pgmemtrace(subcommand);
+        command.arg("-D").arg(&self.data).args(flags).current_dir(self.home.path());
         command
     }
 
@@ -54,7 +64,10 @@ impl Cluster {
     }
 
     pub fn record(&self, options: &[&str]) -> Recorder {
-        let path = (0..).map(|number| self.path(&format!("{number}.jsonl.zst"))).find(|path| !path.exists()).unwrap();
+        let path = (0..)
+            .map(|number| self.path(&format!("{number}.jsonl.zst")))
+            .find(|path| !path.exists())
+            .unwrap();
         Recorder::start(self.tool(&["record"]).args(options).arg("-o").arg(&path), &path)
     }
 }
@@ -133,7 +146,10 @@ impl Recorder {
 
 /// Returns once its probes are attached.
 pub fn trace(pid: u32, options: &[&str]) -> Running {
-    Running::start(pgmemtrace(["trace", "--backend", &pid.to_string(), "--format", "json"]).args(options), "tracing")
+    Running::start(
+        pgmemtrace(["trace", "--backend", &pid.to_string(), "--format", "json"]).args(options),
+        "tracing",
+    )
 }
 
 /// Every call that `work` makes.

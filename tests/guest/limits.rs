@@ -1,0 +1,224 @@
+//! Swap, page cache, huge pages, containers and a full disk.
+
+use super::*;
+
+struct Swap;
+
+impl Swap {
+    fn on() -> Self {
+        only_in_a_guest();
+        shell("mkswap -q /dev/vda; swapon /dev/vda");
+        Self
+    }
+}
+
+impl Drop for Swap {
+    fn drop(&mut self) {
+        shell("swapoff /dev/vda");
+    }
+}
+
+#[test]
+fn a_swapped_backend_keeps_its_size_and_looking_leaves_it_in_swap() {
+    let (_swap, cgroup) = (Swap::on(), Cgroup::new("swap", 400));
+    let cluster = cgroup.cluster(&[]);
+    let (recorder, mut session) = (cluster.record(&[]), cluster.session());
+    session.sql(&retain(120));
+    let (pid, size) = (session.pid, session.private());
+    recorder.wait_for("a ledger", |report| {
+        report.backend(pid)["ledger"]["retained_bytes"].as_u64().filter(|bytes| *bytes > 100 * MB)
+    });
+    cgroup.set("memory.high", 20 * MB);
+    let swapped = || proc_bytes(pid, "status", "VmSwap");
+    wait_for("swapping", || (swapped() > 100 * MB).then_some(()));
+    cgroup.set("memory.high", 400 * MB);
+
+    let before = swapped();
+    let snapshot = cluster.snapshot();
+    assert_eq!(swapped(), before);
+    assert_near("swap", snapshot.backend(pid).number("swap_bytes"), before, MB);
+    assert_near("private", snapshot.backend(pid).number("private_bytes"), size, MB);
+    assert!(
+        snapshot.backend(pid).text("unreadable").contains("in swap")
+            && snapshot.warnings().contains(&"swapped")
+    );
+    recorder
+        .wait_for("the swap", |report| (report.backend(pid).number("swap_bytes") > 100 * MB).then_some(()));
+    assert!(
+        recorder.finish().backend(pid)["ledger"].number("retained_bytes") > 100 * MB && swapped() == before
+    );
+}
+
+#[test]
+fn a_thrashing_cgroup_is_shown_and_not_probed() {
+    let (_swap, cgroup) = (Swap::on(), Cgroup::new("thrash", 100));
+    let cluster = cgroup.cluster(&[]);
+    let session = cluster.session();
+    let _hog = cgroup.spawn("exec dd if=/dev/zero of=/dev/null bs=150M status=none");
+    wait_for("thrashing", || cluster.snapshot().finding("thrashing").map(drop));
+    Terminal::open(&cluster.tool(&[]), 120, 40).wait_for("checkpointer").press("7").wait_for("is thrashing");
+    assert!(
+        refusal(&mut pgmemtrace(["trace", "--backend", &session.pid.to_string()]))
+            .contains("under memory pressure")
+    );
+}
+
+#[test]
+fn page_cache_raises_no_alarm_and_real_growth_does() {
+    let cgroup = Cgroup::new("cache", 200);
+    let cluster = cgroup.cluster(&[]);
+    let recorder = cluster.record(&[]);
+    // A device's pages stay cached for as long as it is open.
+    let _reader =
+        cgroup.spawn("exec </dev/vda; dd of=/dev/null bs=1M count=300 status=none; exec sleep 3600");
+    let used = || fs::read_to_string(cgroup.0.join("memory.current")).unwrap().trim().parse::<u64>().unwrap();
+    wait_for("a full cgroup", || (used() > 190 * MB).then_some(()));
+    pause(3000);
+    let report = recorder.finish();
+    assert!(
+        report.warnings().is_empty() && report["cluster"].number("headroom_bytes") > 150 * MB,
+        "{:#}",
+        report["findings"]
+    );
+
+    let (recorder, mut session) = (cluster.record(&[]), cluster.session());
+    session.send("DO $$ DECLARE held text[]; line text := repeat('x', 12000); BEGIN FOR i IN 1..13500 LOOP
+        held[i] := line; IF i > 11000 AND i % 100 = 0 THEN PERFORM pg_sleep(0.5); END IF; END LOOP; PERFORM pg_sleep(3600); END $$");
+    let forecast = recorder.wait_for("a forecast", |report| {
+        report
+            .finding("near-limit")
+            .filter(|finding| finding.text("summary").contains("lasts about"))
+            .and(Some(report.clone()))
+    });
+    let first = &forecast["findings"][0];
+    assert_eq!(
+        (first.text("id"), first.text("severity"), &forecast.finding("near-limit").unwrap()["pids"][0]),
+        ("function-variables", "critical", &session.pid.into())
+    );
+    cluster.sql(first.text("sql"));
+    assert!(session.receive().unwrap_err().contains("canceling statement"));
+}
+
+#[test]
+fn huge_pages_save_what_was_predicted() {
+    only_in_a_guest();
+    let measure = |huge_pages: &str| {
+        let cluster = Cluster::start(&["shared_buffers = 300MB", &format!("huge_pages = {huge_pages}")]);
+        cluster.sql("CREATE UNLOGGED TABLE hot (pad text) WITH (fillfactor = 10); INSERT INTO hot SELECT lpad('', 900) FROM generate_series(1, 34000)");
+        let _idle = cluster.idle_connections(20, "SELECT count(*) FROM hot TABLESAMPLE SYSTEM (2)");
+        let snapshot = cluster.snapshot();
+        let pids = snapshot
+            .list("backends")
+            .iter()
+            .filter(|backend| backend["application"] != "psql")
+            .map(|backend| backend.number("pid") as u32);
+        (pids.map(|pid| proc_bytes(pid, "status", "VmPTE")).sum::<u64>(), snapshot)
+    };
+    let too_few = Sysctl::set("nr_hugepages", 4);
+    let (without, snapshot) = measure("try");
+    let remedy = snapshot.finding("huge-pages-fell-back").unwrap().text("remedy");
+    drop(too_few);
+
+    shell("echo 3 >/proc/sys/vm/drop_caches; echo 1 >/proc/sys/vm/compact_memory");
+    let _advised = Sysctl::set(
+        "nr_hugepages",
+        remedy.split("vm.nr_hugepages = ").nth(1).unwrap().split(' ').next().unwrap(),
+    );
+    let (with, huge) = measure("on");
+    let predicted = snapshot["cluster"].number("huge_page_saving_bytes");
+    println!("huge pages: predicted {predicted}, saved {}", without - with);
+    assert_near("saving", predicted, without - with, (without - with) / 10);
+    assert!(
+        huge["cluster"]["shared_memory"]["huge_pages"] == true
+            && huge.finding("huge-pages-fell-back").is_none()
+    );
+    assert!(
+        huge.list("backends").iter().any(|backend| backend.text("query").contains("TABLESAMPLE")
+            && backend.number("hugetlb_bytes") > 100 * MB)
+    );
+}
+
+/// Kills a process for the system call that return probes make, as a profile from before it would.
+const SECCOMP: &str = "#include <linux/filter.h>\n#include <linux/seccomp.h>\n#include <sys/prctl.h>\n#include <unistd.h>
+    int main(int count, char **arguments) {
+        struct sock_filter steps[] = { BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ, 335, 0, 1),
+                                       BPF_STMT(BPF_RET, SECCOMP_RET_KILL_PROCESS), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW) };
+        if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){ 4, steps }) == 0) execvp(arguments[1], arguments + 1);
+        return 1;
+    }";
+
+#[test]
+fn a_container_with_a_seccomp_filter_is_traced_from_the_host() {
+    let (cgroup, cluster) = (Cgroup::new("container", 120), Cluster::create(&Postgres::usual(), &[]));
+    let (source, filter) = (cluster.path("filter.c"), cluster.path("filter"));
+    fs::write(&source, SECCOMP).unwrap();
+    run(Command::new("cc").arg("-o").args([&filter, &source]));
+    let wrapper = format!(
+        r#"{}; exec unshare --pid --fork --kill-child --mount-proc --cgroup {} "$@""#,
+        cgroup.enter(),
+        filter.display()
+    );
+    let cluster = cluster.wrapped(&wrapper).started();
+    let (recorder, mut session) = (cluster.record(&[]), cluster.session());
+    let snapshot = cluster.snapshot();
+    let pid = snapshot
+        .list("backends")
+        .iter()
+        .find(|backend| backend["container_pid"] == session.pid)
+        .unwrap()
+        .number("pid") as u32;
+    assert_eq!(
+        (snapshot["cluster"].text("limit_cgroup"), snapshot["cluster"].number("limit_bytes")),
+        ("/container", 120 * MB)
+    );
+
+    for level in ["malloc", "palloc"] {
+        assert!(
+            trace_calls(pid, level, || drop(session.sql(&hold_array(1, "NULL"))))["calls"].number(level) > 80
+        );
+    }
+    session.attempt(&hold_array(100_000, "NULL")).unwrap_err();
+    recorder.wait_for_events("death", 1);
+    let death = &recorder.finish()["deaths"][0];
+    assert_eq!(
+        (death.number("pid"), death.text("cause"), death["contexts"][0].text("name")),
+        (pid.into(), "oom_kill", "expanded array")
+    );
+}
+
+#[test]
+fn a_full_disk_is_reported_and_recording_resumes() {
+    only_in_a_guest();
+    let cluster = Cluster::start(&[]);
+    shell("mkdir /run/small; mount -t tmpfs -o size=1M small /run/small");
+    for name in ["/run/small/a.jsonl", "/run/small/b.jsonl.zst"] {
+        let mut recorder =
+            Recorder::start(&mut cluster.tool(&["record", "--interval", "50ms", "-o", name]), name.as_ref());
+        shell("cat /dev/zero >/run/small/filler || true");
+        assert!(recorder.running.next_line().contains("No space left on device"));
+        fs::remove_file("/run/small/filler").unwrap();
+        assert!(recorder.running.next_line().contains("again"));
+        cluster.sql(&hold_array(10, "NULL"));
+        recorder.wait_for("the statement", |report| report.list("statements").first().map(drop));
+        kill(recorder.running.pid(), Signal::SIGINT);
+        assert!(recorder.running.next_line().contains("could not be written"));
+        fs::remove_file(name).unwrap();
+    }
+}
+
+/// The memory controller can be in only one hierarchy, so this has a guest to itself.
+#[test]
+fn alone_with_cgroup_v1() {
+    only_in_a_guest();
+    shell("mkdir /run/v1; mount -t cgroup -o memory v1 /run/v1; mkdir -p /run/v1/outer/inner");
+    Cgroup("/run/v1/outer".into()).set("memory.limit_in_bytes", 120 * MB);
+    let cluster = Cgroup("/run/v1/outer/inner".into()).cluster(&[]);
+    let recorder = cluster.record(&[]);
+    cluster.session().attempt(&hold_array(100_000, "NULL")).unwrap_err();
+    recorder.wait_for_events("death", 1);
+    let report = recorder.finish();
+    assert_eq!(
+        (report["cluster"].number("limit_bytes"), report["deaths"][0].text("limit_cgroup")),
+        (120 * MB, "/outer")
+    );
+}

@@ -1,0 +1,207 @@
+//! Call tracing.
+
+use std::{fs, os::unix::fs::FileExt, process::Command};
+
+use crate::support::*;
+
+/// Makes a known number of each call.
+const WORKLOAD: &str = r#"
+#include "postgres.h"
+#include "fmgr.h"
+#include "utils/memutils.h"
+PG_MODULE_MAGIC;
+PG_FUNCTION_INFO_V1(known_calls);
+Datum known_calls(PG_FUNCTION_ARGS) {
+    MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "known", ALLOCSET_DEFAULT_SIZES);
+    MemoryContext before = MemoryContextSwitchTo(context);
+    for (int i = 0; i < PG_GETARG_INT32(0); i++) {
+        void *aligned;
+        free(realloc(malloc(100), 3000));
+        free(calloc(7, 100));
+        free(NULL);
+        if (posix_memalign(&aligned, 64, 200) == 0) free(aligned);
+        if (PG_GETARG_BOOL(1)) malloc(1234);
+        pfree(repalloc(palloc(50), 500));
+        pfree(palloc0(20));
+        MemoryContextReset(context);
+    }
+    MemoryContextSwitchTo(before);
+    PG_RETURN_VOID();
+}"#;
+
+fn with_workload(postgres: &Postgres) -> (Cluster, Session) {
+    let cluster = Cluster::start_with(postgres, &[]);
+    let (source, library) = (cluster.path("known.c"), cluster.path("known.so"));
+    fs::write(&source, WORKLOAD).unwrap();
+    fs::write(cluster.path("xlocale.h"), "").unwrap();
+    let headers = run(Command::new(postgres.bin.join("pg_config")).arg("--includedir-server"));
+    run(Command::new("cc")
+        .args(["-shared", "-fPIC", "-fno-builtin", "-w", "-I", headers.trim(), "-I"])
+        .arg(cluster.home.path())
+        .arg("-o")
+        .args([&library, &source]));
+    let mut session = cluster.session();
+    session.sql(&format!(
+        "CREATE FUNCTION known_calls(int, bool) RETURNS void LANGUAGE c AS '{}'",
+        library.display()
+    ));
+    // Within a transaction, no statistics are flushed between statements.
+    session.sql("BEGIN; SELECT known_calls(1, false); SELECT known_calls(1, false)");
+    (cluster, session)
+}
+
+fn outstanding(trace: &Value) -> u64 {
+    trace.list("stacks").iter().map(|stack| stack.number("outstanding_bytes")).sum()
+}
+
+#[test]
+fn call_counts_equal_a_known_workloads_on_every_major() {
+    for postgres in Postgres::all() {
+        let (_cluster, mut session) = with_workload(&postgres);
+        for (level, expected) in [
+            (
+                "malloc",
+                &[("malloc", 1), ("calloc", 1), ("realloc", 1), ("posix_memalign", 1), ("free", 3)][..],
+            ),
+            (
+                "palloc",
+                &[("palloc", 1), ("palloc0", 1), ("repalloc", 1), ("pfree", 2), ("MemoryContextReset", 1)],
+            ),
+        ] {
+            // The statement around the function makes the same calls both times.
+            let [few, many] = [1000, 3000].map(|rounds| {
+                trace_calls(session.pid, level, || {
+                    drop(session.sql(&format!("SELECT known_calls({rounds}, false)")))
+                })
+            });
+            for (name, each) in expected {
+                assert_eq!(
+                    many["calls"].number(name) - few["calls"].number(name),
+                    2000 * each,
+                    "{name} on {}",
+                    postgres.major
+                );
+            }
+            assert_eq!(
+                many.number("bytes") - few.number("bytes"),
+                2000 * if level == "malloc" { 4000 } else { 570 },
+                "{level} on {}",
+                postgres.major
+            );
+            assert!(
+                many["stacks"][0].list("frames").contains(&"known_calls".into())
+                    && many["stacks"][0].list("frames").contains(&"PostgresMain".into())
+            );
+            if level == "malloc" {
+                assert_eq!(outstanding(&many), 0);
+            } else {
+                assert_eq!(
+                    many["contexts"][0],
+                    serde_json::json!({ "name": "known", "calls": 9000, "bytes": 3000 * 570 })
+                );
+            }
+        }
+        let leaky = trace_calls(session.pid, "malloc", || drop(session.sql("SELECT known_calls(500, true)")));
+        assert_eq!((outstanding(&leaky), leaky["stacks"][0].number("calls")), (500 * 1234, 500));
+        assert_eq!(leaky["stacks"][0].list("frames").last().unwrap(), "malloc");
+    }
+}
+
+/// Whether the process's code differs anywhere from the file's, as it does under a breakpoint.
+fn has_breakpoints(pid: u32, file_name: &str) -> bool {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let fields: Vec<&str> = maps
+        .lines()
+        .find(|line| line.contains("r-xp") && line.ends_with(file_name))
+        .unwrap()
+        .split_whitespace()
+        .collect();
+    let hex = |digits| u64::from_str_radix(digits, 16).unwrap();
+    let (start, end) = fields[0].split_once('-').map(|(start, end)| (hex(start), hex(end))).unwrap();
+    let (mut loaded, mut stored) = (vec![0; (end - start) as usize], vec![0; (end - start) as usize]);
+    fs::File::open(format!("/proc/{pid}/mem")).unwrap().read_exact_at(&mut loaded, start).unwrap();
+    fs::File::open(fields[5]).unwrap().read_exact_at(&mut stored, hex(fields[2])).unwrap();
+    loaded != stored
+}
+
+#[test]
+fn no_other_process_gets_a_breakpoint_and_errors_unwind_safely() {
+    let cluster = Cluster::start(&[]);
+    let (mut traced, older) = (cluster.session(), cluster.session());
+    for (level, file) in [("malloc", "libc.so.6"), ("palloc", "/postgres")] {
+        trace_calls(traced.pid, level, || {
+            let newer = cluster.session();
+            assert!(has_breakpoints(traced.pid, file));
+            assert!(![older.pid, newer.pid, cluster.pid].iter().any(|pid| has_breakpoints(*pid, file)));
+            for _ in 0..20 {
+                assert!(
+                    traced.attempt("SELECT n::text, 1 / (n - 50) FROM generate_series(1, 99) n").is_err()
+                );
+            }
+            assert_eq!(traced.sql("SELECT 2"), "2");
+        });
+        assert!(!has_breakpoints(traced.pid, file));
+    }
+    assert!(
+        refusal(&mut pgmemtrace(["trace", "--backend", &cluster.pid.to_string()]))
+            .contains("is the postmaster")
+    );
+}
+
+#[test]
+fn a_backend_under_pgbench_survives_a_hundred_traces_and_their_tracers_deaths() {
+    let cluster = Cluster::start(&[]);
+    let mut load = cluster.load(1, "SELECT count(md5(relname)) FROM pg_class", &["-R", "200"]);
+    let find = || {
+        cluster.sql("SELECT pid FROM pg_stat_activity WHERE query LIKE '%FROM pg_class'").parse::<u32>().ok()
+    };
+    let pid = wait_for("pgbench", find);
+    for round in 0..100 {
+        let running = trace(pid, &["--level", ["malloc", "palloc"][round % 2], "--duration", "30ms"]);
+        if round % 3 == 0 {
+            pause(10);
+            kill(running.pid(), Signal::SIGKILL);
+        } else {
+            assert!(running.output().contains("its duration was up"));
+        }
+    }
+    assert_eq!((find(), load.0.try_wait().unwrap()), (Some(pid), None));
+    assert!(
+        !cluster.log().contains("ERROR")
+            && !has_breakpoints(pid, "libc.so.6")
+            && !has_breakpoints(pid, "/postgres")
+    );
+}
+
+#[test]
+fn a_trace_ends_when_its_budget_is_spent() {
+    let cluster = Cluster::start(&[]);
+    let mut session = cluster.session();
+    session.send("SELECT count(md5(n::text)) FROM (SELECT generate_series(1, 10000000000) n) s");
+    let trace: Value = serde_json::from_str(
+        &trace(session.pid, &["--level", "palloc", "--duration", "1h", "--budget", "1%"]).output(),
+    )
+    .unwrap();
+    assert_eq!(trace["ended"], "its budget was spent");
+}
+
+#[test]
+fn a_whole_cluster_trace_takes_in_new_backends_and_is_recorded() {
+    let cluster = Cluster::start(&[]);
+    let (mut first, recorder) =
+        (cluster.session(), cluster.record(&["--trace", "malloc", "--interval", "100ms"]));
+    let mut later = cluster.session();
+    recorder.wait_for("the new backend", |report| {
+        report["trace"].list("pids").contains(&later.pid.into()).then_some(())
+    });
+    first.sql(&hold_array(12, "NULL"));
+    later.sql(&hold_array(12, "NULL"));
+    let path = recorder.stop();
+    let trace = &report(&path)["trace"];
+    assert_eq!(trace["contexts"][0]["name"], "expanded array");
+    assert_near("blocks", trace["contexts"][0].number("calls"), 2 * 1040, 30);
+    assert!(
+        run(pgmemtrace(["export", "--format", "folded", "--weight", "allocated"]).arg(&path))
+            .contains("array_set_element")
+    );
+}

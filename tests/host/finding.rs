@@ -1,0 +1,204 @@
+//! Finding the cluster, and keeping up with it. Whatever searches runs in a PID namespace of its own,
+//! where it can see no other test's server.
+
+use std::{fs, os::unix::process::CommandExt, process::Command};
+
+use crate::support::*;
+
+/// pgmemtrace, inside the namespaces of the process `pid`.
+pub fn inside(pid: u32, arguments: &[&str]) -> Command {
+    let mut command = Command::new("nsenter");
+    command.args(["--pid", "--mount", "--target", &pid.to_string()]).arg(binary()).args(arguments);
+    command
+}
+
+/// A PID namespace with nothing in it, and the pid of its first process.
+pub fn empty_namespace() -> (Guard, u32) {
+    let guard = Guard::spawn(Command::new("bash").args(["-c", CONTAINER, "-", "sleep", "3600"]));
+    let first = wait_for("the namespace", || {
+        children(guard.0.id())
+            .pop()
+            .filter(|pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap() == "sleep\n")
+    });
+    (guard, first)
+}
+
+pub fn cluster_within(first: u32, settings: &[&str]) -> Cluster {
+    let wrapper = format!(r#"exec nsenter --pid --mount --target {first} "$@" # --fork"#);
+    Cluster::create(&Postgres::usual(), settings).wrapped(&wrapper)
+}
+
+#[test]
+fn each_way_of_naming_a_cluster_finds_it_or_says_what_to_do() {
+    let (_namespace, first) = empty_namespace();
+    assert!(refusal(&mut inside(first, &["snapshot"])).contains("no PostgreSQL server is running"));
+
+    let one = cluster_within(first, &["cluster_name = one"]).on_own_binary("renamed").started();
+    let session = one.session();
+    for target in [
+        &[][..],
+        &["--pid-of", "postmaster"],
+        &["--pid-of", "renamed"],
+        &["--pid", &session.pid.to_string()],
+        &["-D", one.data.to_str().unwrap()],
+    ] {
+        let snapshot = json(inside(first, &["snapshot"]).args(target));
+        assert_eq!(snapshot.backend(session.pid)["query"], "SELECT pg_backend_pid();", "{target:?}");
+        assert_eq!(snapshot["cluster"]["missing"], serde_json::json!([]));
+    }
+
+    let two = cluster_within(first, &["cluster_name = two"]).started();
+    let several = refusal(&mut inside(first, &["snapshot", "--pid-of", "postmaster"]));
+    assert!(
+        ["2 clusters", "--pid ", "cluster_name one", "cluster_name two", two.data.to_str().unwrap()]
+            .iter()
+            .all(|part| several.contains(part)),
+        "{several}"
+    );
+    assert!(
+        refusal(&mut inside(first, &["snapshot", "--pid", "1"]))
+            .contains("process 1 (sleep) is not part of a PostgreSQL server")
+    );
+    assert!(refusal(&mut inside(first, &["snapshot", "--pid", "4000000"])).contains("there is no process"));
+    assert!(
+        refusal(&mut inside(first, &["snapshot", "-D", "/etc"])).contains("/etc is not a data directory")
+    );
+    let unmade = one.path("unmade.jsonl");
+    refusal(inside(first, &["record", "-o"]).arg(&unmade));
+    assert!(!unmade.exists());
+}
+
+#[test]
+fn tracing_takes_root_and_reading_a_recording_does_not() {
+    let cluster = Cluster::start(&[]);
+    let (copy, path) = (cluster.path("pgmemtrace"), cluster.path("mine.jsonl"));
+    run(Command::new("cp").arg(binary()).arg(&copy));
+    run(cluster
+        .tool(&["record", "--duration", "100ms", "-o"])
+        .arg(&path)
+        .env("SUDO_UID", "65534")
+        .env("SUDO_GID", "65534"));
+    assert_eq!(shell(&format!("stat -c '%a %u %g' {}", path.display())), "600 65534 65534\n");
+
+    let as_nobody = |arguments: &[&str]| {
+        let mut command = Command::new(&copy);
+        command.uid(NOBODY).gid(NOBODY).args(arguments);
+        command
+    };
+    assert_eq!(
+        refusal(as_nobody(&["snapshot", "-D"]).arg(&cluster.data)),
+        "pgmemtrace: tracing takes root: run it with sudo\n"
+    );
+    assert!(run(as_nobody(&["replay"]).arg(&path)).contains("checkpointer"));
+}
+
+#[test]
+fn a_container_whose_binary_and_libc_were_deleted_shows_both_pids() {
+    let cluster = Cluster::create(&Postgres::usual(), &[])
+        .wrapped(CONTAINER)
+        .on_own_binary("postgres")
+        .on_own_libc()
+        .started();
+    fs::remove_file(&cluster.binary).unwrap();
+    fs::remove_file(cluster.path("lib/libc.so.6")).unwrap();
+    let mut session = cluster.session();
+    let recorder = cluster.record(&[]);
+    session.sql(&retain(40));
+
+    let snapshot = cluster.snapshot();
+    let backend =
+        snapshot.list("backends").iter().find(|backend| backend["container_pid"] == session.pid).unwrap();
+    let pid = backend.number("pid") as u32;
+    assert!(children(cluster.pid).contains(&pid) && pid != session.pid);
+    assert_eq!((backend.text("user"), &backend["ledger"]["estimated"]), ("postgres", &Value::Bool(false)));
+    assert_eq!(recorder.finish().statement("held")["pid"], pid);
+    assert!(
+        trace_calls(pid, "malloc", || drop(session.sql(&hold_array(1, "NULL"))))["calls"].number("malloc")
+            > 80
+    );
+    assert!(run(&mut cluster.tool(&["doctor"])).contains("(1 inside)"));
+}
+
+#[test]
+fn it_waits_for_a_cluster_and_follows_it_through_crashes_and_restarts() {
+    let mut cluster = Cluster::create(&Postgres::usual(), &[]);
+    let recorder = cluster.record(&["--interval", "200ms"]);
+    assert!(recorder.running.first_line.contains("waiting"));
+    let seen = |pid: u32| {
+        recorder.wait_for("a backend", |report| {
+            report
+                .list("backends")
+                .iter()
+                .any(|backend| backend["pid"] == pid && backend["state"] == "idle")
+                .then_some(())
+        })
+    };
+    let recovered = |count| {
+        recorder.wait_for("recovery", |report| {
+            (report.list("events").iter().filter(|event| event["kind"] == "recovered").count() == count)
+                .then_some(())
+        })
+    };
+    cluster.launch();
+
+    let mut victims = Vec::new();
+    for (signal, count) in [(Signal::SIGKILL, 1), (Signal::SIGSEGV, 2)] {
+        let mut session = cluster.session();
+        seen(session.pid);
+        cluster.hold(&mut session, 30);
+        kill(session.pid, signal);
+        recovered(count);
+        cluster.wait_until_ready();
+        victims.push(session.pid);
+    }
+    cluster.stop(Signal::SIGINT);
+    cluster.launch();
+    let session = cluster.session();
+    seen(session.pid);
+
+    let report = recorder.finish();
+    assert_eq!(report["cluster"]["pid"], cluster.pid);
+    assert_eq!(report.list("deaths").len(), 2);
+    for ((death, pid), cause) in report.list("deaths").iter().zip(victims).zip(["killed", "crash"]) {
+        assert_eq!(
+            (death.number("pid"), death.text("cause"), &death["sender"]["pid"]),
+            (pid.into(), cause, &std::process::id().into())
+        );
+        assert!(death.text("query").contains("held") && death.number("private_bytes") > 30 * MB);
+        assert_eq!(death["contexts"][0]["name"], "expanded array");
+        assert!(!death["recovered"].is_null() && !death.list("others").is_empty());
+    }
+}
+
+#[test]
+fn a_reused_pid_is_another_backend() {
+    let cluster = Cluster::create(&Postgres::usual(), &[]).wrapped(CONTAINER).started();
+    let path = cluster.path("inside.jsonl");
+    let recorder =
+        Recorder::start(inside(cluster.pid, &["record", "--interval", "1h", "-o"]).arg(&path), &path);
+    let mut first = cluster.session();
+    let pid = first.pid;
+    first.sql(&retain(30));
+    let others = children(cluster.pid).len() - 1;
+    drop(first);
+    wait_for("the backend to exit", || (children(cluster.pid).len() <= others).then_some(()));
+    // The counter is this test's own PID namespace's.
+    shell(&format!(
+        "nsenter --pid --mount --target {} --no-fork sh -c '/bin/echo {} >/proc/sys/kernel/ns_last_pid; true'",
+        cluster.pid,
+        pid - 1
+    ));
+    let second = cluster.session();
+    assert_eq!(second.pid, pid);
+
+    kill(children(recorder.running.pid())[0], Signal::SIGTERM);
+    recorder.running.output();
+    let report = report(&path);
+    let peaks: Vec<u64> = report
+        .list("backends")
+        .iter()
+        .filter(|backend| backend["pid"] == pid)
+        .map(|backend| backend.number("peak_private_bytes"))
+        .collect();
+    assert!(matches!(peaks[..], [large, small] if large > 30 * MB && small < 10 * MB), "{peaks:?}");
+}

@@ -1,0 +1,96 @@
+//! Every cluster of a host, and their metrics in a real Prometheus.
+
+use std::{
+    fs,
+    net::TcpListener,
+    process::{Command, Stdio},
+};
+
+use crate::{
+    finding::{cluster_within, empty_namespace, inside},
+    support::*,
+};
+
+fn packaging(name: &str) -> String {
+    format!("{}/packaging/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+fn get(url: &str, query: Option<&str>) -> Option<String> {
+    let mut curl = Command::new("curl");
+    curl.args(["-sfG", "--noproxy", "*", url])
+        .args(query.iter().flat_map(|query| ["--data-urlencode".to_owned(), format!("query={query}")]));
+    Some(curl.output().unwrap())
+        .filter(|output| output.status.success())
+        .map(|output| String::from_utf8(output.stdout).unwrap())
+}
+
+#[test]
+fn every_cluster_is_recorded_and_prometheus_scrapes_them() {
+    let (_namespace, first) = empty_namespace();
+    let one = cluster_within(first, &[]).started();
+    let directory = one.path("all");
+    let recorder = Running::start(
+        inside(first, &["record", "--all", "--listen", "0", "--dir"]).arg(&directory),
+        "recording",
+    );
+    let address = recorder.first_line.split("http://").nth(1).unwrap().split('/').next().unwrap().to_owned();
+    assert!(address.starts_with("127.0.0.1:"));
+    let two = cluster_within(first, &[]).started();
+    let mut session = two.session();
+    session.sql(&retain(80));
+
+    let web = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let configuration = one.path("prometheus.yml");
+    let scrape = format!(
+        "scrape_configs: [{{job_name: a, scrape_interval: 1s, static_configs: [{{targets: ['{address}']}}]}}]"
+    );
+    fs::write(&configuration, format!("rule_files: ['{}']\n{scrape}\n", packaging("alerts.yml"))).unwrap();
+    let mut prometheus = Command::new(unpacked("prometheus"));
+    prometheus.arg("--config.file").arg(&configuration).arg("--storage.tsdb.path").arg(one.path("tsdb"));
+    let _prometheus =
+        Guard::spawn(prometheus.arg(format!("--web.listen-address={web}")).stderr(Stdio::null()));
+    let query = |expression: &str| {
+        Some(
+            serde_json::from_str::<Value>(&get(&format!("http://{web}/api/v1/query"), Some(expression))?)
+                .unwrap()["data"]
+                .list("result")
+                .to_vec(),
+        )
+    };
+    let has = |expression: &str, series: usize| {
+        wait_for(expression, || query(expression).filter(|found| found.len() == series))
+    };
+    has("pgmemtrace_up == 1", 2);
+    has(r#"pgmemtrace_memory_bytes{part="retained"} > 70e6"#, 1);
+    has(r#"pgmemtrace_finding_bytes{id="allocator-retained",severity="warning"}"#, 1);
+
+    let dashboard: Value =
+        serde_json::from_str(&fs::read_to_string(packaging("dashboard.json")).unwrap()).unwrap();
+    for target in dashboard.list("panels").iter().flat_map(|panel| panel.list("targets")) {
+        let expression = target.text("expr").replace("$instance", ".*").replace("$cluster", ".*");
+        wait_for(&expression, || query(&expression).filter(|found| !found.is_empty()));
+    }
+    let exposition = get(&format!("http://{address}/metrics"), None).unwrap();
+    assert!(exposition.ends_with("# EOF\n") && !exposition.contains("held") && !exposition.contains("pid="));
+    assert_eq!(get(&format!("http://{address}/"), None), None);
+
+    kill(children(recorder.pid())[0], Signal::SIGTERM);
+    recorder.output();
+    let clusters: Vec<_> = fs::read_dir(&directory)
+        .unwrap()
+        .map(|entry| report(&entry.unwrap().path())["cluster"].text("data_directory").to_owned())
+        .collect();
+    assert!(
+        clusters.len() == 2
+            && [&one, &two].iter().all(|cluster| clusters.contains(&cluster.data.display().to_string()))
+    );
+    assert!(refusal(pgmemtrace(["report"]).arg(&directory)).contains("name one of"));
+}
+
+#[test]
+fn the_alerts_fire_when_they_should() {
+    assert!(
+        run(Command::new(unpacked("promtool")).args(["test", "rules", &packaging("alerts.test.yml")]))
+            .contains("SUCCESS")
+    );
+}

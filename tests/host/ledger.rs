@@ -1,0 +1,257 @@
+//! Contexts, malloc's books and the ledger, against PostgreSQL's and glibc's own figures.
+
+use std::{collections::BTreeMap, process::Command};
+
+use crate::support::*;
+
+/// Has an idle backend make calls, and returns what they wrote to the log.
+fn gdb(cluster: &Cluster, pid: u32, commands: &[String]) -> String {
+    let before = cluster.log().len();
+    let mut gdb = Command::new("gdb");
+    gdb.args(["-nx", "-batch", "-readnever", "-iex", "set debuginfod enabled off", "-p", &pid.to_string()]);
+    run(gdb.args(commands.iter().flat_map(|command| ["-ex", command])));
+    cluster.log()[before..].to_owned()
+}
+
+fn call(function: &str, arguments: &[&str]) -> String {
+    format!("((long (*)({})) {function})({})", vec!["long"; arguments.len()].join(", "), arguments.join(", "))
+}
+
+/// One context of each type that PostgreSQL has, with several blocks and some chunks freed.
+fn make_every_context_type(major: u32) -> Vec<String> {
+    let (top, name) = ("*(long *) &TopMemoryContext", |name: &str| format!("(long) \"{name}\""));
+    let mut types = vec![call("SlabContextCreate", &[top, &name("a slab"), "8192", "1000"])];
+    types.push(match major {
+        ..15 => call("GenerationContextCreate", &[top, &name("a generation"), "8192"]),
+        _ => call("GenerationContextCreate", &[top, &name("a generation"), "0", "8192", "8192"]),
+    });
+    types.extend(
+        (major >= 17).then(|| call("BumpContextCreate", &[top, &name("a bump"), "0", "8192", "8192"])),
+    );
+    let fill = |(at, create): (usize, &String)| {
+        let chunks = (0..20).map(|chunk| {
+            format!("set $chunk{chunk} = {}", call("MemoryContextAlloc", &["$context", "1000"]))
+        });
+        let frees = (0..if at < 2 { 10 } else { 0 })
+            .map(|chunk| format!("call {}", call("pfree", &[&format!("$chunk{chunk}")])));
+        [format!("set $context = {create}")].into_iter().chain(chunks).chain(frees).collect::<Vec<_>>()
+    };
+    types.iter().enumerate().flat_map(fill).collect()
+}
+
+#[test]
+fn contexts_and_the_heap_equal_their_owners_figures_on_every_major() {
+    for postgres in Postgres::all() {
+        let cluster = Cluster::start_with(&postgres, &[]);
+        let mut session = cluster.session();
+        session.sql("DO $$ BEGIN FOR i IN 1..300 LOOP EXECUTE format('PREPARE s%s AS SELECT * FROM pg_class', i); END LOOP; END $$");
+        session.sql("SET work_mem = '7MB'; SET hash_mem_multiplier = 3.5; SET temp_buffers = '9MB'; SET maintenance_work_mem = '33MB'");
+        session.sql(&retain(80));
+        gdb(&cluster, session.pid, &make_every_context_type(postgres.major));
+
+        let (top, all) = ("*(long *) &TopMemoryContext", "1000000");
+        let arguments = if postgres.major >= 17 { vec![top, all, all, "1"] } else { vec![top, all, "1"] };
+        let dump = gdb(
+            &cluster,
+            session.pid,
+            &[call("MemoryContextStatsDetail", &arguments), call("malloc_stats", &["0"])]
+                .map(|call| format!("call {call}")),
+        );
+        let snapshot = cluster.snapshot();
+        let backend = snapshot.backend(session.pid);
+
+        let mut truth: BTreeMap<&str, [u64; 3]> = BTreeMap::new();
+        for (name, figures) in dump
+            .lines()
+            .filter(|line| line.contains(" total in "))
+            .filter_map(|line| line.trim().split_once(": "))
+        {
+            let before = |word: &str| {
+                figures.split(word).next().unwrap().rsplit(' ').next().unwrap().parse::<u64>().unwrap()
+            };
+            let sum = truth.entry(name).or_default();
+            *sum = [sum[0] + 1, sum[1] + before(" total"), sum[2] + before(" free")];
+        }
+        let found = backend.list("contexts").iter().map(|total| {
+            (total.text("name"), ["count", "total_bytes", "free_bytes"].map(|name| total.number(name)))
+        });
+        assert!(truth.contains_key("a slab") && truth["CachedPlanSource"][0] >= 300, "{dump}");
+        assert_eq!(found.collect::<BTreeMap<_, _>>(), truth, "on {}", postgres.major);
+
+        let ledger = &backend["ledger"];
+        let stats = |label: &str| {
+            dump.lines()
+                .rfind(|line| line.starts_with(label))
+                .unwrap()
+                .rsplit(' ')
+                .next()
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
+        };
+        assert_eq!(
+            [ledger["malloc"].number("held_bytes"), ledger["malloc"].number("in_use_bytes")],
+            [stats("system bytes"), stats("in use bytes")]
+        );
+        let parts: u64 = ["inherited_bytes", "in_contexts_bytes", "retained_bytes", "other_bytes"]
+            .map(|part| ledger.number(part))
+            .iter()
+            .sum();
+        assert_eq!(parts, ledger.number("total_bytes"));
+        assert_near("total", parts, session.private(), MB / 2);
+        assert!(ledger["malloc"]["pinned_by"].is_string() && ledger.number("retained_bytes") > 70 * MB);
+
+        let before = session.private();
+        gdb(&cluster, session.pid, &[format!("call {}", call("malloc_trim", &["0"]))]);
+        assert_near("reclaimable", ledger.number("reclaimable_bytes"), before - session.private(), MB);
+        // It is as free as it was, and no longer resident.
+        assert!(cluster.snapshot().backend(session.pid)["ledger"].number("retained_bytes") < 2 * MB);
+
+        let settings = serde_json::json!({
+            "work_mem": 7 * MB, "hash_mem_multiplier": 3.5, "maintenance_work_mem": 33 * MB,
+            "autovacuum_work_mem": 33 * MB, "temp_buffers": 9 * MB, "logical_decoding_work_mem": 64 * MB,
+        });
+        assert_eq!(backend["settings"], settings);
+    }
+}
+
+#[test]
+fn shared_memory_agrees_with_the_server() {
+    for postgres in Postgres::all() {
+        let cluster =
+            Cluster::start_with(&postgres, &["max_prepared_transactions = 50", "wal_buffers = 2MB"]);
+        cluster.sql("CREATE EXTENSION pg_buffercache; CREATE TABLE t AS SELECT generate_series(1, 200000)");
+        let count = |condition: &str| {
+            cluster.sql(&format!("SELECT count(*) FROM pg_buffercache WHERE {condition}")).parse().unwrap()
+        };
+        count("true");
+        let snapshot = cluster.snapshot();
+        let shared = &snapshot["cluster"]["shared_memory"];
+        let part = |name: &str| {
+            shared
+                .list("parts")
+                .iter()
+                .find(|part| part[0] == name)
+                .unwrap_or_else(|| panic!("no {name} in {shared}"))[1]
+                .as_u64()
+                .unwrap()
+        };
+        assert_near(
+            "size",
+            shared.number("size"),
+            cluster.sql("SELECT sum(allocated_size) FROM pg_shmem_allocations").parse().unwrap(),
+            8192,
+        );
+        assert_near("buffers", part("buffers"), 32 * MB, 8192);
+        assert_near("WAL", part("WAL"), 2 * MB, MB / 8);
+        assert!(part("locks") > MB && part("SLRUs") > MB / 4 && part("prepared transactions") > 10_000);
+        assert_near("unused", shared["buffers"].number("unused"), count("usagecount IS NULL"), 30);
+        assert_near("dirty", shared["buffers"].number("dirty"), count("isdirty"), 30);
+        assert_near("hot", shared["buffers"]["by_usage"][5].as_u64().unwrap(), count("usagecount = 5"), 30);
+    }
+}
+
+#[test]
+fn five_hundred_backends_add_up_to_their_proportional_size_and_looking_adds_nothing() {
+    let cluster = Cluster::start(&["max_connections = 520"]);
+    let _idle = cluster.idle_connections(500, "SELECT count(*) FROM pg_tables");
+    // An idle backend stirs once more, after ten seconds, to flush its statistics.
+    pause(12_000);
+    let sum = |name: &str| {
+        children(cluster.pid)
+            .into_iter()
+            .chain([cluster.pid])
+            .map(|pid| proc_bytes(pid, "smaps_rollup", name))
+            .sum::<u64>()
+    };
+    let (before, resident) = (sum("Pss_Anon"), sum("Rss"));
+    let snapshot = cluster.snapshot();
+    assert!(snapshot.list("backends").iter().all(|backend| backend["ledger"].is_object()));
+    assert_near("private", snapshot["cluster"].number("private_bytes"), before, before / 20);
+    assert_near("Pss_Anon after", sum("Pss_Anon"), before, MB);
+    assert_near("RSS after", sum("Rss"), resident, MB);
+    println!(
+        "private {} against Pss_Anon {before}, then {}",
+        snapshot["cluster"]["private_bytes"],
+        sum("Pss_Anon")
+    );
+}
+
+#[test]
+fn a_busy_backend_is_read_while_it_changes() {
+    let cluster = Cluster::start(&[]);
+    let _load =
+        cluster.load(1, "SELECT count(*) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace", &[]);
+    cluster.wait_until_true("count(*) = 1 FROM pg_stat_activity WHERE query LIKE '%relnamespace'");
+    let snapshots = (0..10).map(|_| cluster.snapshot());
+    let looks: Vec<Value> = snapshots
+        .map(|snapshot| {
+            snapshot
+                .list("backends")
+                .iter()
+                .find(|backend| backend["application"] == "pgbench")
+                .unwrap()
+                .clone()
+        })
+        .collect();
+    assert!(looks.iter().any(|look| look["ledger"].is_object()));
+    for look in looks {
+        assert!(look["ledger"].is_object() != look["unreadable"].is_string());
+        let total: u64 = look.list("contexts").iter().map(|total| total.number("total_bytes")).sum();
+        assert!(total == 0 || (MB / 2..8 * MB).contains(&total), "{total}");
+    }
+}
+
+#[test]
+fn other_allocators_are_named_and_estimated() {
+    for (library, name) in [("libjemalloc.so.2", "jemalloc"), ("libtcmalloc_minimal.so.4", "tcmalloc")] {
+        let cluster = Cluster::create(&Postgres::usual(), &[])
+            .wrapped(&format!(r#"exec env LD_PRELOAD={library} "$@""#))
+            .started();
+        let mut session = cluster.session();
+        cluster.hold(&mut session, 40);
+        let snapshot = cluster.snapshot();
+        let ledger = &snapshot.backend(session.pid)["ledger"];
+        assert_eq!(
+            (snapshot["cluster"].text("allocator"), &ledger["estimated"], &ledger["reclaimable_bytes"]),
+            (name, &Value::Bool(true), &Value::Null)
+        );
+        assert_near("in contexts", ledger.number("in_contexts_bytes"), 41 * MB, 4 * MB);
+    }
+}
+
+#[test]
+fn every_arena_of_a_threaded_backend_is_counted() {
+    let cluster = Cluster::start(&[]);
+    let source = "#include <pthread.h>\n#include <stdlib.h>\n#include <string.h>\n#include <unistd.h>
+        static pthread_barrier_t done;
+        static void *work(void *none) {
+            static char *blocks[2000];
+            for (int i = 0; i < 2000; i++) blocks[i] = memset(malloc(10000), 1, 10000);
+            for (int i = 0; i < 1999; i++) free(blocks[i]);
+            pthread_barrier_wait(&done);
+            for (;;) pause();
+        }
+        __attribute__((constructor)) static void start(void) {
+            pthread_t thread;
+            pthread_barrier_init(&done, 0, 2);
+            pthread_create(&thread, 0, work, 0);
+            pthread_barrier_wait(&done);
+        }";
+    let (file, library) = (cluster.path("threads.c"), cluster.path("threads.so"));
+    std::fs::write(&file, source).unwrap();
+    run(Command::new("cc").args(["-shared", "-fPIC", "-pthread", "-o"]).args([&library, &file]));
+    let session = cluster.session();
+    let load = format!("call {}", call("dlopen", &[&format!("(long) \"{}\"", library.display()), "2"]));
+    let dump = gdb(&cluster, session.pid, &[load, format!("call {}", call("malloc_stats", &["0"]))]);
+
+    let snapshot = cluster.snapshot();
+    let ledger = &snapshot.backend(session.pid)["ledger"];
+    let in_use =
+        dump.lines().rfind(|line| line.starts_with("in use bytes")).unwrap().rsplit(' ').next().unwrap();
+    assert_eq!(
+        (ledger["malloc"].number("arenas"), ledger["malloc"].number("in_use_bytes")),
+        (2, in_use.parse().unwrap())
+    );
+    assert_near("retained", ledger.number("retained_bytes"), 20_000_000, MB);
+}

@@ -1,0 +1,199 @@
+//! The screen, on a real terminal.
+
+use std::{fs, path::Path};
+
+use crate::support::*;
+
+const LEAVE_ALTERNATE_SCREEN: &[u8] = b"\x1b[?1049l";
+
+/// Without what says whether it is live.
+fn body(screen: &str) -> String {
+    let lines: Vec<&str> = screen.lines().collect();
+    lines[..lines.len() - 1]
+        .join("\n")
+        .replace("‖ paused", "")
+        .replace("‖ replay", "")
+        .replace("● live  ", "")
+}
+
+#[test]
+fn a_replay_draws_what_the_live_screen_drew() {
+    let cluster = Cluster::start(&[]);
+    let (mut session, path) = (cluster.session(), cluster.path("live.jsonl.zst"));
+    let mut live = Terminal::open(cluster.tool(&["--interval", "500ms", "--record"]).arg(&path), 200, 50);
+    live.wait_for("checkpointer");
+    session.sql(&retain(80));
+    live.wait_for("is kept by the allocator");
+    let mut screens = Vec::new();
+    for view in ["1", "2", "3", "4", "5", "6", "7", "1\r"] {
+        live.press(view);
+        screens.push((view, body(&live.settled())));
+    }
+    assert!(live.press("q").exit_status().success());
+
+    let ticks = zstd::decode_all(fs::File::open(&path).unwrap())
+        .unwrap()
+        .iter()
+        .filter(|byte| **byte == b'\n')
+        .count();
+    let mut replay = Terminal::open(pgmemtrace(["replay"]).arg(&path), 200, 50);
+    replay.wait_for("q quit");
+    // The screens were taken in order, so going back through the ticks has to meet each of them.
+    let mut steps = 0;
+    for (view, screen) in screens.iter().rev() {
+        while body(&replay.press(view).settled()) != *screen {
+            steps += 1;
+            assert!(steps < ticks, "no tick of the replay shows view {view:?} as:\n{screen}");
+            replay.press("T");
+        }
+    }
+}
+
+#[test]
+fn it_pauses_rewinds_traces_and_saves_while_live() {
+    let cluster = Cluster::start(&[]);
+    let mut session = cluster.session();
+    session.sql(&retain(20));
+    let mut live = Terminal::open(&cluster.tool(&["--interval", "200ms"]), 80, 24);
+    live.wait_for("DO $$").press(" ").wait_for("paused");
+    session.sql("SELECT 4242");
+    pause(600);
+    assert!(!live.settled().contains("4242"));
+    live.press(" ")
+        .wait_for("SELECT 4242")
+        .press(&"T".repeat(60))
+        .wait_for("DO $$")
+        .press(" ")
+        .wait_for("live");
+    live.press("a")
+        .wait_for(&format!("Every malloc call in backend {}", session.pid))
+        .press("a")
+        .wait_for("stopped");
+    live.press("w").wait_for("Saved").press("q");
+    assert!(live.exit_status().success());
+
+    let saved = fs::read_dir(cluster.home.path())
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .find(|path| path.extension().is_some_and(|end| end == "zst"))
+        .unwrap();
+    assert!(String::from_utf8_lossy(&live.bytes).contains(saved.to_str().unwrap()));
+    assert_eq!(report(&saved).backend(session.pid)["query"], "SELECT 4242;");
+}
+
+#[test]
+fn the_terminal_is_restored_on_any_exit_and_a_dropped_one_ends_it() {
+    let cluster = Cluster::start(&[]);
+    for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT] {
+        let mut live = Terminal::open(&cluster.tool(&[]), 80, 24);
+        kill(live.wait_for("q quit").child.0.id(), signal);
+        assert!(live.exit_status().success());
+        assert!(
+            live.bytes.ends_with(LEAVE_ALTERNATE_SCREEN) && !live.screen.screen().hide_cursor(),
+            "{signal}"
+        );
+    }
+    let path = cluster.path("dropped.jsonl.zst");
+    let mut live = Terminal::open(cluster.tool(&["--record"]).arg(&path), 80, 24);
+    live.wait_for("q quit").hang_up();
+    assert!(live.exit_status().success());
+    zstd::decode_all(fs::File::open(path).unwrap()).unwrap();
+}
+
+#[test]
+fn a_pipe_gets_plain_text_and_may_close() {
+    let cluster = Cluster::start(&[]);
+    let text = shell(&format!(
+        "set -o pipefail; {} -D {} --interval 100ms | head -n 40",
+        binary().display(),
+        cluster.data.display()
+    ));
+    assert!(text.matches("checkpointer").count() > 1 && !text.contains('\x1b'));
+}
+
+#[test]
+fn wide_foreign_and_huge_text_leaves_every_output_whole() {
+    let cluster = Cluster::start(&["track_activity_query_size = 1MB"]);
+    cluster.sql("CREATE ROLE \"=表😀e\u{301}<b>,\"\"\" LOGIN SUPERUSER");
+    cluster.sql("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0");
+    let recorder = cluster.record(&["--interval", "100ms"]);
+    let [mut wide, mut latin] = [["-U", "=表😀e\u{301}<b>,\""], ["-d", "latin"]].map(|arguments| {
+        let mut psql = cluster.psql();
+        psql.args(arguments);
+        Session::open(psql)
+    });
+    let columns = format!(", 1 AS \"{}\"{}", "表".repeat(20), " ".repeat(2000)).repeat(1000);
+    wide.sql(&format!(
+        "SELECT length(repeat(version(), 400000)) AS \"</td><script>alert(1)</script>שלום\"{columns}"
+    ));
+    latin.send(b"SET client_encoding = LATIN1; SELECT 1 AS \"caf\xe9\"");
+    latin.receive().unwrap();
+    let path = recorder.stop();
+
+    assert_eq!(report(&path).backend(latin.pid)["query"], "SELECT 1 AS \"caf\u{fffd}\";");
+    let mut replay = Terminal::open(pgmemtrace(["replay"]).arg(&path), 80, 24);
+    let screen = replay.wait_for("q quit").settled();
+    let private_ends = |line: &str| unicode_width::UnicodeWidthStr::width(line.split(" MB").next().unwrap());
+    let rows: Vec<&str> = screen.lines().filter(|line| line.contains(" idle ")).collect();
+    assert!(
+        rows.len() == 2 && private_ends(rows[0]) == private_ends(rows[1]) && screen.contains("=表😀"),
+        "{screen}"
+    );
+
+    let csv = run(pgmemtrace(["export", "--format", "csv"]).arg(&path));
+    let rows: Vec<csv::StringRecord> =
+        csv::Reader::from_reader(csv.as_bytes()).records().map(Result::unwrap).collect();
+    assert!(rows.iter().any(|row| &row[2] == "'=表😀e\u{301}<b>,\""));
+
+    let page = cluster.path("report.html");
+    fs::write(&page, run(pgmemtrace(["report", "--format", "html"]).arg(&path))).unwrap();
+    let document = in_browser(&page, cluster.home.path());
+    assert!(
+        document.contains("&lt;/td&gt;&lt;script&gt;alert(1)")
+            && !document.contains("<script")
+            && !document.contains("<b>")
+    );
+    assert!(
+        document.contains("<polygon") && document.contains("class=\"flame\"") && !document.contains("http"),
+        "{document}"
+    );
+}
+
+/// The page as a browser has parsed it.
+fn in_browser(page: &Path, scratch: &Path) -> String {
+    let mut browser = std::process::Command::new("chromium");
+    browser.args([
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]);
+    // It has no sandbox for root, which these tests always are.
+    browser
+        .args(["--no-sandbox", "--dump-dom"])
+        .arg(format!("--user-data-dir={}/browser", scratch.display()));
+    run(browser.arg(page)).replace("http-equiv", "")
+}
+
+#[test]
+fn the_demo_shows_its_incidents_and_cleans_up() {
+    let mut demo = Terminal::open(&pgmemtrace(["demo"]), 120, 40);
+    demo.wait_for("q quit").press("7").wait_for("prepared statements");
+    let postmaster = children(demo.child.0.id())
+        .into_iter()
+        .find(|pid| {
+            !children(*pid).is_empty() && Path::new(&format!("/proc/{pid}/cwd/postmaster.pid")).exists()
+        })
+        .unwrap();
+    let (data, processes) =
+        (fs::read_link(format!("/proc/{postmaster}/cwd")).unwrap(), children(demo.child.0.id()));
+    assert_eq!(procfs::process::Process::new(postmaster as i32).unwrap().uid().unwrap(), NOBODY);
+    assert!(demo.press("q").exit_status().success());
+    assert!(
+        !data.parent().unwrap().exists()
+            && processes.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists())
+    );
+}
