@@ -75,6 +75,8 @@ struct {
 } stacks SEC(".maps");
 
 const volatile __u64 code_start, code_end; /* of the server's binary */
+/* The methods that resize a chunk. They call the others, which is no call of the program's. */
+const volatile __u64 resizer_start[2], resizer_size[2];
 const volatile __u64 current_context;
 const volatile __u32 alloc_set_tag, major;
 const volatile __u32 path_words = MOST_PATH_WORDS;
@@ -178,22 +180,18 @@ __noinline __u64 hash_return_addresses(__u64 hash, __u64 sp)
 }
 
 /* Unwinding every call would cost more than the trap. So only a path's first call sends its stack. */
-static __always_inline __u64 count_path(void *registers, struct site *site, __u64 pc, __u64 sp, __u64 bytes)
+static __always_inline __u64 count_path(void *registers, struct site *site, __u64 pc, __u64 sp,
+					__u64 caller, __u64 bytes)
 {
-	__u64 caller = RETURN_ADDRESS(registers, sp + site->return_offset);
-	__u64 id = mix(pc, caller);
-	_Bool allocates = site->size != NO_REGISTER;
-	if (allocates)
-		id = hash_return_addresses(mix(id, sp), sp + site->return_offset);
+	__u64 id = hash_return_addresses(mix(mix(pc, caller), sp), sp + site->return_offset);
 
 	struct call_path blank = { .site = pc, .caller = caller };
 	struct call_path *path = find_or_add(&paths, &id, &blank);
 	if (!path)
 		return 0;
 	__sync_fetch_and_add(&path->calls, 1);
-	if (allocates) /* adding a constant zero would compile to an atomic OR, which 5.10 lacks */
-		__sync_fetch_and_add(&path->bytes, bytes);
-	if (allocates && !path->stack_sent) {
+	__sync_fetch_and_add(&path->bytes, bytes);
+	if (!path->stack_sent) {
 		struct stack head = { .header = { .pid = traced_pid(), .detail = id } };
 		path->stack_sent = send_stack(&stacks, &head, registers, 0);
 	}
@@ -230,6 +228,11 @@ int on_call(void *registers)
 	__u64 pointer = argument(registers, site->pointer, 0);
 	if (site->action == ACTION_RELEASE && !pointer)
 		return 0;
+	__u64 caller = 0;
+	if (site->by_caller || site->size != NO_REGISTER)
+		caller = RETURN_ADDRESS(registers, sp + site->return_offset);
+	if (caller - resizer_start[0] < resizer_size[0] || caller - resizer_start[1] < resizer_size[1])
+		return 0;
 	__sync_fetch_and_add(&site->calls, 1);
 	if (thread->last)
 		count_for_context(block_owner(thread->last), thread->last_bytes);
@@ -238,13 +241,11 @@ int on_call(void *registers)
 	if (site->size == NO_REGISTER) {
 		if (site->action == ACTION_RELEASE)
 			forget_block(thread, pointer);
-		else if (site->by_caller)
-			count_path(registers, site, pc, sp, 0);
 		return 0;
 	}
 
 	__u64 bytes = argument(registers, site->size, 0) * argument(registers, site->count, 1);
-	__u64 path = count_path(registers, site, pc, sp, bytes);
+	__u64 path = count_path(registers, site, pc, sp, caller, bytes);
 	count_size(bytes);
 	if (site->owner == OWNER_CURRENT)
 		count_for_context(user_word(current_context), bytes);

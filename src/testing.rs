@@ -6,3 +6,8 @@ use proptest::test_runner::{Config, RngSeed};
 pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(2027), failure_persistence: None, ..Config::default() }
 }
+
+/// For properties whose every case reads a whole recording.
+pub fn seeded_and_slow() -> Config {
+    Config { cases: seeded().cases / 8, ..seeded() }
+}

@@ -98,6 +98,10 @@ impl Window {
             (constants.alloc_set_tag, constants.major) = (server.layout.tag_alloc_set, server.layout.major);
             constants.levels_below_tracer = status.nspid.map_or(0, |pids| pids.len() as u32 - 1);
             constants.path_words = path_words;
+            if plan.probes.iter().any(|probe| probe.by_caller) {
+                constants.resizer_start = plan.resizers.clone().map(|extent| extent.start);
+                constants.resizer_size = plan.resizers.clone().map(|extent| extent.end - extent.start);
+            }
         })?;
         for probe in &plan.probes {
             uprobes.define_site(probe.address, &probe.site(costs.of(probe)))?;

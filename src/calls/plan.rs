@@ -145,9 +145,10 @@ pub struct Plan {
     pub image: Image,
     pub probes: Vec<Probe>,
     pub missing: Vec<&'static str>,
-    /// The functions that call the methods, where they are loaded. One with no name is an allocator
-    /// calling itself.
-    callers: Vec<(Range<u64>, Option<&'static str>)>,
+    /// The functions that call the methods, where they are loaded.
+    callers: Vec<(Range<u64>, &'static str)>,
+    /// The methods that resize a chunk, and call the others to do so.
+    pub resizers: [Range<u64>; 2],
 }
 
 impl Plan {
@@ -193,19 +194,22 @@ impl Plan {
         probes.sort_by_key(|probe: &Probe| probe.address);
         probes.dedup_by_key(|probe| probe.address);
 
-        let named =
-            ALLOCATING.iter().chain(&OPTIONAL[..1]).map(|function| (function.name, Some(function.name)));
-        let callers = named.chain([("AllocSetRealloc", None), ("GenerationRealloc", None)]).filter_map(
-            |(symbol, name)| {
-                exports.get(symbol).map(|extent| (extent.start + image.bias..extent.end + image.bias, name))
-            },
-        );
-        Self { callers: callers.collect(), image, probes, missing }
+        let loaded = |symbol: &str| {
+            exports.get(symbol).map(|extent| extent.start + image.bias..extent.end + image.bias)
+        };
+        let callers = ALLOCATING
+            .iter()
+            .chain(&OPTIONAL[..1])
+            .filter_map(|function| Some((loaded(function.name)?, function.name)))
+            .collect();
+        let resizers =
+            ["AllocSetRealloc", "GenerationRealloc"].map(|symbol| loaded(symbol).unwrap_or_default());
+        Self { callers, resizers, image, probes, missing }
     }
 
     /// The function that a call to a method was made through, given where it returns to. That is
     /// either within the function, or just after a call to it, if it ended by jumping to the method.
-    pub fn called_through(&self, probe: &Probe, returns_to: u64) -> Option<&'static str> {
+    pub fn called_through(&self, probe: &Probe, returns_to: u64) -> &'static str {
         let called =
             self.image.bytes_at(returns_to.wrapping_sub(5)).filter(|call| call.len() >= 5 && call[0] == 0xe8);
         let called = called.map(|call| returns_to.wrapping_add_signed((call.int(1) as i32).into()));
@@ -213,6 +217,6 @@ impl Plan {
             .callers
             .iter()
             .find(|(extent, _)| extent.contains(&returns_to) || called == Some(extent.start));
-        caller.map_or(Some(probe.function.name), |(_, name)| *name)
+        caller.map_or(probe.function.name, |(_, name)| name)
     }
 }

@@ -64,19 +64,11 @@ impl Window {
         }
         for (id, path) in paths {
             let Some(probe) = probe_at(path.site) else { continue };
-            let name = if probe.by_caller {
-                self.plan.called_through(probe, path.caller)
-            } else {
-                Some(probe.function.name)
-            };
-            if name != Some(probe.function.name) {
+            if probe.by_caller {
                 calls
                     .entry(probe.function.name.into())
                     .and_modify(|count| *count = count.saturating_sub(path.calls));
-                name.into_iter().for_each(|name| *calls.entry(name.into()).or_default() += path.calls);
-            }
-            if path.bytes == 0 || name.is_none() {
-                continue;
+                *calls.entry(self.plan.called_through(probe, path.caller).into()).or_default() += path.calls;
             }
             let frames = self.frames.get(&id).cloned().unwrap_or_else(|| vec!["[unknown]".into()]);
             let stack = stacks.entry(frames).or_default();

@@ -305,7 +305,9 @@ impl Collector {
             self.surveyed = Some(began);
         }
         self.take_inspections(began);
-        self.sample_processes(survey_is_due || lost_events != self.lost_events)?;
+        self.sample_processes(
+            survey_is_due || lost_events != self.lost_events || self.processes.any_unseen(),
+        )?;
         if let Some(Run { attachment, .. }) = self.run.as_ref().filter(|_| self.cluster.up) {
             let (inspector, postmaster) = (&attachment.inspector, attachment.postmaster.pid);
             self.schedule.start_round(

@@ -314,6 +314,10 @@ impl Processes {
         gone.collect()
     }
 
+    pub fn any_unseen(&self) -> bool {
+        self.all.values().any(|process| process.missed > 0)
+    }
+
     /// Whether these figures are of the process that has their pid now.
     pub fn is_current(&self, figures: &bpf::process) -> bool {
         self.all.get(&figures.pid).is_some_and(|process| process.started == figures.started)

@@ -166,7 +166,14 @@ pub const FAMILIES: [&Family; 13] = [
     },
     &Family {
         id: "executor-state",
-        names: &["ExecutorState", "PortalContext", "PortalHoldContext", "printtup", "SRF multi-call context"],
+        names: &[
+            "ExecutorState",
+            "PortalContext",
+            "PortalHoldContext",
+            "tuplestore tuples",
+            "printtup",
+            "SRF multi-call context",
+        ],
         holds: "running plans, their stored rows and open cursors",
         bound: Bound::None,
         lifetime: Lifetime::Statement,

@@ -140,3 +140,27 @@ impl OomLog {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KILLED: &str = "Memory cgroup out of memory: Killed process 812 (postgres) total-vm:900kB, anon-rss:400kB, \
+                          file-rss:40kB, shmem-rss:8kB, UID:26 pgtables:4kB oom_score_adj:5";
+
+    #[test]
+    fn a_rate_limited_report_still_gives_the_victim() {
+        let kill = Parser::default().feed(&format!("3,70,5000000,-;{KILLED}\n")).unwrap();
+        let victim = kill.report.victim;
+        assert_eq!((kill.in_cgroup, kill.uid, kill.report.cgroup), (true, Some(26), None));
+        assert_eq!(
+            (victim.pid, &*victim.name, victim.weight, victim.private, victim.oom_score_adj),
+            (812, "postgres", 452 * KB, Some(400 * KB), 5)
+        );
+    }
+
+    #[test]
+    fn what_a_program_wrote_to_the_log_is_no_kill() {
+        assert!(Parser::default().feed(&format!("12,70,5000000,-;{KILLED}\n")).is_none());
+    }
+}

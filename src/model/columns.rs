@@ -124,12 +124,12 @@ const fn column(
 
 pub const COLUMNS: [Column; 22] = [
     column("pid", "PID", (7, 0), "As the host sees it", |_, b| Value::Id(b.pid.into())),
-    column("user", "USER", (10, 1), "The role that logged in", |_, b| text(&b.session.user)),
+    column("user", "USER", (9, 1), "The role that logged in", |_, b| text(&b.session.user)),
     column("database", "DATABASE", (10, 6), "The database that it is connected to", |_, b| {
         text(&b.session.database)
     }),
     column("application", "APP", (12, 9), "Its application_name", |_, b| text(&b.session.application)),
-    column("state", "STATE", (8, 1), "As in pg_stat_activity", |_, b| text(&b.activity.state)),
+    column("state", "STATE", (7, 1), "As in pg_stat_activity", |_, b| text(&b.activity.state)),
     column(
         "private_bytes",
         "PRIVATE",
@@ -209,7 +209,7 @@ pub const COLUMNS: [Column; 22] = [
     column(
         "growth_per_second",
         "GROWTH",
-        (9, 1),
+        (8, 1),
         "The change in PRIVATE over the last five seconds",
         |m, b| Value::BytesPerSecond(m.history.growth(b)),
     ),

@@ -69,7 +69,7 @@ impl<T: PartialEq> Series<T> {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(Default, PartialEq)]
 pub struct Inspected {
     pub in_contexts: u64,
     pub retained: u64,
@@ -140,6 +140,7 @@ impl History {
         let trail = self.trails.entry(update.pid).or_default();
         if let Some(born) = update.born.filter(|born| born.at > self.now && self.cluster.at(at).is_some()) {
             trail.private.push(born.at, 0);
+            trail.inspected.push(born.at, Inspected::default());
         }
         trail.private.push(at, backend.counters.private());
         if let Some(ledger) =

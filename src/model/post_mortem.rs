@@ -114,3 +114,32 @@ impl PostMortem {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        recording::{Cause, Counters},
+        units::{GB, MB},
+    };
+
+    /// These take more memory than a guest has.
+    #[test]
+    fn page_tables_or_shared_memory_take_the_blame_when_they_are_most_of_it() {
+        let victim =
+            LastState { counters: Counters { anon: 9 * MB, ..Counters::default() }, ..LastState::default() };
+        let death =
+            Death { cause: Cause::OomKill, signal: None, sender: None, victim, others: None, kernel: None };
+        let mut post_mortem = PostMortem::new(Time::default(), &death, &History::default());
+        let ledger = ClusterLedger {
+            shared: 8 * GB,
+            in_contexts: GB,
+            page_tables: 6 * GB,
+            ..ClusterLedger::default()
+        };
+        post_mortem.ledger = Some(ledger);
+        assert!(matches!(post_mortem.blame(), Blame::PageTables(bytes) if bytes == 6 * GB));
+        post_mortem.ledger = Some(ClusterLedger { page_tables: 100 * MB, ..ledger });
+        assert!(matches!(post_mortem.blame(), Blame::SharedMemory(_)));
+    }
+}

@@ -141,7 +141,7 @@ impl FlameView {
             };
             let width = usize::from(end - start);
             // The bar keeps frames apart where there is no colour.
-            let label = clip(&format!("▏{}", frame.name), width);
+            let label = clip(&format!("▏{}", if width > 3 { &frame.name } else { "" }), width);
             let style = match std::ptr::eq(frame, selected) {
                 true => Style::new().add_modifier(Modifier::REVERSED | Modifier::BOLD),
                 false => Style::new()

@@ -22,7 +22,7 @@ impl Drop for Swap {
 fn a_swapped_backend_keeps_its_size_and_looking_leaves_it_in_swap() {
     let (_swap, cgroup) = (Swap::on(), Cgroup::new("swap", 400));
     let cluster = cgroup.cluster(&[]);
-    let (recorder, mut session) = (cluster.record(&[]), cluster.session());
+    let (mut session, recorder) = (cluster.session(), cluster.record(&[]));
     session.sql(&retain(120));
     let (pid, size) = (session.pid, session.private());
     recorder.wait_for("a ledger", |report| {

@@ -102,7 +102,10 @@ fn call_counts_equal_a_known_workloads_on_every_major() {
             }
         }
         let leaky = trace_calls(session.pid, "malloc", || drop(session.sql("SELECT known_calls(500, true)")));
-        assert_eq!((outstanding(&leaky), leaky["stacks"][0].number("calls")), (500 * 1234, 500));
+        assert_eq!(
+            (outstanding(&leaky), leaky["stacks"][0].number("outstanding_bytes")),
+            (500 * 1234, 500 * 1234)
+        );
         assert_eq!(leaky["stacks"][0].list("frames").last().unwrap(), "malloc");
     }
 }

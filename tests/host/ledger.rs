@@ -155,25 +155,41 @@ fn shared_memory_agrees_with_the_server() {
 fn five_hundred_backends_add_up_to_their_proportional_size_and_looking_adds_nothing() {
     let cluster = Cluster::start(&["max_connections = 520"]);
     let _idle = cluster.idle_connections(500, "SELECT count(*) FROM pg_tables");
+    let pids = Vec::from_iter(children(cluster.pid).into_iter().chain([cluster.pid]));
+    let measure = |pid: &u32| {
+        let cpu_time = || {
+            procfs::process::Process::new(*pid as i32)
+                .and_then(|process| process.schedstat())
+                .ok()
+                .map(|times| times.sum_exec_runtime)
+        };
+        Some((
+            cpu_time()?,
+            proc_bytes(*pid, "smaps_rollup", "Pss_Anon"),
+            proc_bytes(*pid, "smaps_rollup", "Rss"),
+            cpu_time()?,
+        ))
+    };
     // An idle backend stirs once more, after ten seconds, to flush its statistics.
     pause(12_000);
-    let sum = |name: &str| {
-        children(cluster.pid)
-            .into_iter()
-            .chain([cluster.pid])
-            .map(|pid| proc_bytes(pid, "smaps_rollup", name))
-            .sum::<u64>()
-    };
-    let (before, resident) = (sum("Pss_Anon"), sum("Rss"));
+    let before = Vec::from_iter(pids.iter().map(measure));
     let snapshot = cluster.snapshot();
     assert!(snapshot.list("backends").iter().all(|backend| backend["ledger"].is_object()));
-    assert_near("private", snapshot["cluster"].number("private_bytes"), before, before / 20);
-    assert_near("Pss_Anon after", sum("Pss_Anon"), before, MB);
-    assert_near("RSS after", sum("Rss"), resident, MB);
+    let truth: u64 = before.iter().flatten().map(|figures| figures.1).sum();
+    assert_near("private", snapshot["cluster"].number("private_bytes"), truth, truth / 20);
+
+    // Looking never runs a process, so one that has run may have grown by itself.
+    let pairs =
+        before.into_iter().zip(pids.iter().map(measure)).filter_map(|(before, after)| before.zip(after));
+    let still = Vec::from_iter(pairs.filter(|(before, after)| before.0 == after.3));
+    let added: u64 = still.iter().map(|(before, after)| after.1.saturating_sub(before.1)).sum();
+    assert!(
+        still.len() > 250 && added < MB && still.iter().all(|(before, after)| after.2 <= before.2),
+        "{added}: {still:?}"
+    );
     println!(
-        "private {} against Pss_Anon {before}, then {}",
-        snapshot["cluster"]["private_bytes"],
-        sum("Pss_Anon")
+        "private {} against Pss_Anon {truth}; looking added {added}",
+        snapshot["cluster"]["private_bytes"]
     );
 }
 

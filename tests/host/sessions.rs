@@ -18,11 +18,9 @@ fn figures_and_identity_agree_with_proc_and_pg_stat_activity() {
             (Session::open(psql), cluster.session(), cluster.session());
         idle.sql("CREATE TEMP TABLE big AS SELECT generate_series(1, 100000); SELECT 1,\n  2");
         in_transaction.sql("BEGIN; SELECT count(*) FROM t");
-        parallel.sql(
-            "SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0; SET min_parallel_table_scan_size = 0",
-        );
-        parallel.sql("SET max_parallel_workers_per_gather = 1; SET parallel_leader_participation = off");
-        parallel.send("SELECT count(*) FROM t WHERE pg_sleep(600) IS NULL");
+        let forced = if postgres.major >= 16 { "debug_parallel_query" } else { "force_parallel_mode" };
+        parallel.sql(&format!("SET {forced} = on"));
+        parallel.send("SELECT count(*) FROM t WHERE pg_sleep(600 + n) IS NULL");
         cluster.wait_until_true(&format!(
             "count(*) = 2 FROM pg_stat_activity WHERE wait_event IS NOT NULL AND {} IN (pid, leader_pid)",
             parallel.pid

@@ -267,7 +267,7 @@ impl Cluster {
         let idle = || {
             self.sql("SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench' AND state = 'idle' AND query <> ''").parse::<u32>().unwrap()
         };
-        let (before, load) = (idle(), self.load(count, &format!("{first};\n\\sleep 7200 s\n"), &[]));
+        let (before, load) = (idle(), self.load(count, &format!("{first};\n\\sleep 2000 s\n"), &[]));
         wait_for("idle connections", || (idle() >= before + count).then_some(()));
         load
     }

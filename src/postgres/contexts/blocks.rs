@@ -137,7 +137,7 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
         // Until 15 there was a list for each number of free chunks; since 16, three and one of spares.
         let (spares, lists, count, node, free_chunks) = match self.major {
             ..16 => (None, 128, u64::from(header.int(112)) + 1, 0, 16),
-            16 => (Some(112), 136, 3, 32, 8),
+            16 => (Some(120), 144, 3, 32, 8),
             _ => (Some(104), 128, 3, 32, 8),
         };
         Fault::unless(count < 1 << 20 && chunk_size <= block_size && block_size < 1 << 32)?;
