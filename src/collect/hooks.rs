@@ -69,7 +69,7 @@ impl Collector {
         self.processes.take_capture(capture, attachment.status_in(capture).as_ref(), attachment.layout());
         let contexts = attachment.contexts_in(capture);
         self.statements.take_progress(pid, figures, Some(capture.usage.work()));
-        self.statements.take_contexts(pid, figures.id, contexts.clone());
+        self.statements.take_contexts(pid, figures.id, contexts.clone(), capture.private_if_walked());
         Some(self.processes.get(pid)?.last_state().with_walk(
             capture,
             contexts,

@@ -36,6 +36,8 @@ struct Part {
     work: Work,
     /// The largest that were seen.
     contexts: Vec<ContextTotal>,
+    /// How much it had grown by then, if they were all of its contexts.
+    grown_at_contexts: u64,
     /// What of those was there before.
     baseline: Option<Vec<ContextTotal>>,
 }
@@ -59,7 +61,8 @@ impl Part {
         self.work = self.work.combine(&done, u64::max);
     }
 
-    fn take_contexts(&mut self, contexts: Vec<ContextTotal>) {
+    /// `private` is what the process had at the time, if the walk was whole.
+    fn take_contexts(&mut self, contexts: Vec<ContextTotal>, private: Option<u64>) {
         if contexts.is_empty() {
             return;
         }
@@ -71,6 +74,7 @@ impl Part {
         if total(&contexts) >= total(&self.contexts) {
             self.contexts = contexts;
         }
+        self.grown_at_contexts = self.grown_at_contexts.max(private.unwrap_or(0).saturating_sub(self.base));
     }
 
     fn context_growth(&self) -> impl Iterator<Item = (&Text, u64)> {
@@ -104,16 +108,20 @@ impl Open {
     fn holder(&self, parts: &[&Part], grown: u64) -> Option<Holder> {
         let by_context = parts.iter().flat_map(|part| part.context_growth()).into_grouping_map().sum();
         let outside = grown.saturating_sub(by_context.values().sum());
+        // Growth since the last whole walk may be in contexts too.
+        let walked: u64 = parts.iter().map(|part| part.grown_at_contexts).sum();
+        let surely_outside = walked.saturating_sub(by_context.values().sum());
         let holder = |kind, name: &Text, bytes| Holder { kind, name: name.clone(), bytes };
         let context = by_context.into_iter().max_by_key(|(name, bytes)| (*bytes, *name));
         let elsewhere = match self.record.libraries.first() {
-            Some((library, bytes)) if *bytes >= outside / 3 => holder(HolderKind::Library, library, outside),
-            _ => holder(HolderKind::Other, &"outside contexts".into(), outside),
+            Some((library, bytes)) if *bytes >= outside / 3 => {
+                Some(holder(HolderKind::Library, library, outside))
+            }
+            _ => (surely_outside > 4 * MB)
+                .then(|| holder(HolderKind::Other, &"outside contexts".into(), surely_outside)),
         };
         [
-            // Contexts that were never walked say nothing of what lies outside them.
-            Some(elsewhere)
-                .filter(|holder| holder.kind == HolderKind::Library || context.is_some() && outside > 4 * MB),
+            elsewhere,
             context.map(|(name, bytes)| holder(HolderKind::Context, name, bytes)),
             Some(holder(
                 HolderKind::DynamicSharedMemory,
@@ -228,7 +236,7 @@ impl Statements {
         let figures = &capture.process.statement;
         if let Some(part) = self.join(process, figures.id, activity, figures.base, at) {
             part.work_at_start = Some(capture.usage_at_start.work());
-            part.take_contexts(contexts);
+            part.take_contexts(contexts, capture.private_if_walked());
         }
         self.take_progress(capture.header.pid, figures, Some(capture.usage.work()));
         self.take_settings(capture.header.pid, crate::postgres::settings_from(capture.settings));
@@ -250,9 +258,9 @@ impl Statements {
         }
     }
 
-    pub fn take_contexts(&mut self, pid: Pid, id: u64, contexts: Vec<ContextTotal>) {
+    pub fn take_contexts(&mut self, pid: Pid, id: u64, contexts: Vec<ContextTotal>, private: Option<u64>) {
         if let Some(part) = self.part(pid, id) {
-            part.take_contexts(contexts);
+            part.take_contexts(contexts, private);
         }
     }
 
@@ -271,7 +279,8 @@ impl Statements {
                 self.take_settings(pid, backend.traits.settings);
             }
         }
-        self.take_contexts(pid, id, backend.context_totals());
+        let ledger = backend.ledger.as_ref().filter(|_| backend.traits.unreadable.is_none());
+        self.take_contexts(pid, id, backend.context_totals(), ledger.map(|ledger| ledger.total));
     }
 
     pub fn take_library_growth(&mut self, pid: Pid, id: u64, library: Text, bytes: u64) {

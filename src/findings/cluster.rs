@@ -135,7 +135,7 @@ fn thrashing(model: &Model) -> Option<Finding> {
     let limit = &model.state.host.limit;
     let swapped_in = model.history.cluster_rate(|moment| moment.swapped_in).unwrap_or(0.0) as u64;
     let stalled = limit.pressure.unwrap_or(0.0);
-    (stalled >= 25.0 || swapped_in >= 10 * MB).then(|| Finding {
+    (stalled >= 15.0 || swapped_in >= 10 * MB).then(|| Finding {
         id: "thrashing",
         severity: Severity::Warning,
         bytes: limit.swap_used,

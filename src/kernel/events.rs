@@ -125,6 +125,10 @@ impl bpf::capture {
         bpf::walk_result(self.walk) == bpf::walk_result::WALK_COMPLETE
     }
 
+    pub fn private_if_walked(&self) -> Option<u64> {
+        self.walked_all_contexts().then_some(self.process.anon + self.process.swap)
+    }
+
     pub fn walk_was_cut_short(&self) -> bool {
         bpf::walk_result(self.walk) == bpf::walk_result::WALK_CUT_SHORT
     }

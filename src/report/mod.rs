@@ -56,6 +56,12 @@ impl Report {
             .findings
             .retain(|finding| !["worst-case", "autovacuum"].contains(&finding.id) || !model.state.cluster.up);
         report.findings = findings::shortlist(findings::find(&model).into_iter().chain(report.findings));
+        // By the time that this is read, the pid of a backend that has gone may be another's.
+        for finding in &mut report.findings {
+            finding
+                .sql
+                .take_if(|_| !finding.pids.iter().take(5).all(|pid| model.state.backends.contains_key(pid)));
+        }
         Ok(Self { model, gaps, ..report })
     }
 
