@@ -27,7 +27,7 @@ const volatile _Bool victim_is_task = 1;
 struct pt_regs___x86 {
 	unsigned long bp, ip, sp, ax, di, si, dx, cx, r10, orig_ax;
 };
-struct pt_regs___arm64 {
+struct pt_regs___aarch64 {
 	__u64 regs[31], sp, pc, orig_x0;
 	__s32 syscallno;
 };
@@ -60,8 +60,8 @@ struct mm_struct___x86 {
 #define RETURN_POPS 8
 enum { NR_MMAP = 9, NR_MUNMAP = 11, NR_BRK = 12, NR_MREMAP = 25, NR_EXIT_GROUP = 231 };
 #elif defined(__TARGET_ARCH_arm64)
-#define REGISTER(from, x86, arm64) BPF_CORE_READ((struct pt_regs___arm64 *)(from), arm64)
-#define PT_REGS_SIZE bpf_core_type_size(struct pt_regs___arm64)
+#define REGISTER(from, x86, arm64) BPF_CORE_READ((struct pt_regs___aarch64 *)(from), arm64)
+#define PT_REGS_SIZE bpf_core_type_size(struct pt_regs___aarch64)
 #define RETURN_ADDRESS(from, slot) REGISTER(from, ip, regs[30])
 #define RETURN_POPS 0
 enum { NR_MMAP = 222, NR_MUNMAP = 215, NR_BRK = 214, NR_MREMAP = 216, NR_EXIT_GROUP = 94 };

@@ -6,6 +6,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ratatui::{
     DefaultTerminal, Frame,
     crossterm::event::{self, Event, KeyEvent},
+    style::Color,
 };
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -56,7 +57,15 @@ impl Terminal {
     }
 
     pub fn draw(&mut self, draw: impl FnOnce(&mut Frame)) -> io::Result<()> {
-        self.inner.draw(draw).map(drop)
+        let is_plain = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        let drawn = self.inner.draw(|frame| {
+            draw(frame);
+            // Left to crossterm, each colour would become a reset, which takes bold and reverse too.
+            for cell in frame.buffer_mut().content.iter_mut().filter(|_| is_plain) {
+                cell.set_fg(Color::Reset).set_bg(Color::Reset);
+            }
+        });
+        drawn.map(drop)
     }
 
     pub async fn input(&mut self) -> Input {

@@ -202,3 +202,22 @@ fn a_reused_pid_is_another_backend() {
         .collect();
     assert!(matches!(peaks[..], [large, small] if large > 30 * MB && small < 10 * MB), "{peaks:?}");
 }
+
+#[test]
+fn doctor_says_what_a_kernel_without_btf_needs() {
+    let cluster = Cluster::start(&[]);
+    // In a mount namespace of its own.
+    let hidden = r#"mount -t tmpfs none /sys/kernel/btf; exec "$@""#;
+    let mut doctor = Command::new("unshare");
+    let output = doctor
+        .args(["--mount", "sh", "-ec", hidden, "-"])
+        .arg(binary())
+        .args(["doctor", "-D"])
+        .arg(&cluster.data)
+        .output()
+        .unwrap();
+    assert!(
+        !output.status.success() && String::from_utf8_lossy(&output.stdout).contains("CONFIG_DEBUG_INFO_BTF"),
+        "{output:?}"
+    );
+}

@@ -197,3 +197,20 @@ fn the_demo_shows_its_incidents_and_cleans_up() {
             && processes.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists())
     );
 }
+
+#[test]
+fn without_colour_the_selection_still_shows() {
+    let recording = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/version-1.jsonl.zst");
+    let mut replay = Terminal::open(pgmemtrace(["replay", recording]).env("NO_COLOR", "1"), 80, 24);
+    replay.wait_for("q quit");
+    let cells = || {
+        (0..24)
+            .flat_map(|row| (0..80).map(move |column| (row, column)))
+            .map(|(row, column)| replay.screen.screen().cell(row, column).unwrap())
+    };
+    assert!(
+        cells()
+            .all(|cell| cell.fgcolor() == vt100::Color::Default && cell.bgcolor() == vt100::Color::Default)
+    );
+    assert!(cells().filter(|cell| cell.inverse()).count() > 80);
+}

@@ -128,7 +128,11 @@ impl Recorder {
 
     /// Reads the recording as it is written, until `found` finds something.
     pub fn wait_for<T>(&self, what: &str, mut found: impl FnMut(&Value) -> Option<T>) -> T {
-        wait_for(what, || found(&report(&self.path)).or_else(|| Some(pause(300)).and(None)))
+        wait_for(what, || {
+            // Each reading takes a process of its own.
+            pause(200);
+            found(&report(&self.path))
+        })
     }
 
     pub fn stop(self) -> PathBuf {
