@@ -4,6 +4,10 @@
 
 #define CHECK_STEP (128 << 10)
 
+/* A backend gets a stack for every megabyte this many times in a row, and then once in each period. */
+#define STACK_BURST 256
+#define STACK_PERIOD (100 * MILLISECOND)
+
 /* Up to here the shared counts alone are right to within half a megabyte. */
 #define FEW_CPUS 4
 
@@ -26,25 +30,50 @@ static __always_inline __u64 current_private(struct mm_struct *mm, struct member
 	return pages_to_bytes(pages + member->drift);
 }
 
-static __always_inline void sample_stack(struct member *member, __u64 now)
+static __always_inline void sample_stack(struct member *member)
 {
-	if (now < member->sampled)
-		member->sampled = now;
-	__u64 bytes = now - member->sampled;
 	/* Stacks leave room for events that matter more. The growth goes to the next sample. */
-	if (bytes < MEGABYTE || ring_backlog() > RING_BYTES / 2)
+	if (member->unsampled < MEGABYTE || ring_backlog() > RING_BYTES / 2)
+		return;
+	/* Without credit the step is longer. It varies, so as not to fall in with a repeated statement. */
+	_Bool has_credit = credit(&member->stack_clock, bpf_ktime_get_ns(), STACK_BURST * STACK_PERIOD) > 0;
+	if (!has_credit && member->unsampled < (16 + member->stack_clock % 32) * MEGABYTE)
 		return;
 
 	struct stack head = { .statement = member->statement.id };
-	stamp(&head.header, EVENT_STACK, member, bytes);
-	if (send_stack(&events, &head, user_registers(), wakeup(0)))
-		member->sampled = now;
+	stamp(&head.header, EVENT_STACK, member, member->unsampled);
+	if (!send_stack(&events, &head, user_registers(), wakeup(0)))
+		return;
+	member->unsampled = 0;
+	member->stack_clock += has_credit ? STACK_PERIOD : 1;
+}
+
+/* Up to here a CPU folds its share into the shared count at least every 256 kB. */
+#define SMALL_BATCH_CPUS 32
+
+/* By the size of an address space: its shared counts when they were last looked at. */
+__u64 last_counts[1024];
+
+/* Most faults on the host leave the shared counts as they were, and need no lookup at all. */
+static __always_inline _Bool counts_have_moved(struct mm_struct *mm)
+{
+	if (!rss_is_percpu() || possible_cpus > SMALL_BATCH_CPUS)
+		return 1;
+	__u64 counts = RSS_ROUGH(mm, RSS_ANON) + ((__u64)RSS_ROUGH(mm, RSS_SHMEM) << 32);
+	/* The size of the address space tells processes apart well enough: a clash costs only a lookup. */
+	__u64 *last = &last_counts[mm->total_vm % 1024];
+	if (*last == counts)
+		return 0;
+	*last = counts;
+	return 1;
 }
 
 /* Unlike a fault tracepoint, this sees growth inside system calls, and exists on arm64. */
 SEC("tp_btf/rss_stat")
 int BPF_PROG(on_rss_change, struct mm_struct *mm, int counter)
 {
+	if (!counts_have_moved(mm))
+		return 0;
 	struct member *member = find_member(current_tgid());
 	if (!member || member->mm != (__u64)mm)
 		return 0;
@@ -60,10 +89,12 @@ int BPF_PROG(on_rss_change, struct mm_struct *mm, int counter)
 		return 0;
 
 	follow_statement();
+	if (now > member->checked)
+		member->unsampled += now - member->checked;
 	member->checked = now;
 	if (now > member->statement.peak)
 		member->statement.peak = now;
 	mark_high_water(member, SLOT_GROWTH);
-	sample_stack(member, now);
+	sample_stack(member);
 	return 0;
 }

@@ -21,8 +21,10 @@ struct member {
 	__u64 started;
 	__u64 fingerprint; /* of the figures that were last reported */
 	__u64 status;      /* the address of its PgBackendStatus */
-	__u64 sampled;     /* private bytes at the last stack sample, or the least since */
-	__u64 next_walk;   /* the time before which it has had its share of context walks */
+	__u64 unsampled;   /* growth since the last stack sample */
+	__u64 stack_clock; /* see credit() */
+	__u64 walk_clock;
+	__u64 previous_growth; /* of the last statement that was announced */
 	__u32 looked_last;
 
 	struct statement statement;
@@ -79,7 +81,7 @@ static __always_inline struct member *adopt(struct task_struct *task)
 	member->pid = pid_at_level(task, tracer_level);
 	member->inner_pid = pid_at_level(task, namespace_level(task));
 	member->started = task->start_boottime;
-	member->peak = member->checked = member->sampled = private_bytes(mm);
+	member->peak = member->checked = private_bytes(mm);
 	member->mm = (__u64)mm; /* last: the fault hook ignores the member until this is set */
 	return member;
 }

@@ -5,8 +5,22 @@
 
 #define MEGABYTE (1ULL << 20)
 
-/* Context walks may take this fraction of a backend's time. */
-#define WALK_SHARE 200
+#define SECOND (1000 * MILLISECOND)
+
+/* Context walks may take this fraction of a backend's time, and save it up for this long. */
+#define WALK_SHARE 1000
+#define WALK_SAVINGS (4 * SECOND)
+
+/*
+ * A budget as a clock that runs behind the real one: spending moves it forward, and the time that
+ * it is behind is the credit left.
+ */
+static __always_inline __s64 credit(__u64 *clock, __u64 now, __s64 most)
+{
+	if ((__s64)(now - *clock) > most || !*clock)
+		*clock = now - most;
+	return now - *clock;
+}
 
 static __always_inline void end_statement(struct member *member, __u64 ended)
 {
@@ -15,6 +29,7 @@ static __always_inline void end_statement(struct member *member, __u64 ended)
 		return;
 	stamp(&event->header, EVENT_STATEMENT_END, member, member->checked);
 	event->statement = member->statement;
+	member->previous_growth = member->statement.peak - member->statement.base;
 	event->ended = ended;
 	read_usage(&event->usage);
 	bpf_ringbuf_submit(event, wakeup(0));
@@ -78,13 +93,17 @@ static __always_inline void mark_high_water(struct member *member, enum slot slo
 		return;
 
 	__u64 now = bpf_ktime_get_ns();
-	_Bool may_walk = now >= member->next_walk;
+	__s64 left = credit(&member->walk_clock, now, WALK_SAVINGS);
+	/* Where statements keep growing and freeing, what credit there is goes to their peaks. */
+	_Bool may_walk = left > WALK_SAVINGS / 2 || (left > 0 && grown >= member->previous_growth / 4 * 3);
 	if (member->announced && !may_walk)
 		return;
 	send_capture(slot, EVENT_GROWTH, 0, may_walk ? WALK_BUDGET : 0);
 	member->announced = 1;
 	if (may_walk) {
-		member->next_walk = now + (bpf_ktime_get_ns() - now) * WALK_SHARE;
-		member->next_mark = grown + (grown / 12 > MEGABYTE ? grown / 12 : MEGABYTE);
+		__u64 cost = bpf_ktime_get_ns() - now;
+		__u64 step = cost > WALK_BUDGET / 4 ? grown : grown / 12;
+		member->walk_clock += cost * WALK_SHARE;
+		member->next_mark = grown + (step > MEGABYTE ? step : MEGABYTE);
 	}
 }

@@ -110,7 +110,9 @@ impl Tracked {
         });
         if let Some(turn) = &mut self.turn {
             turn.cost = inspection.cost;
-            turn.ran |= fault == Some(&Fault::Torn);
+            if fault == Some(&Fault::Torn) {
+                turn.repeat();
+            }
         }
         let Some(contexts) = inspection.contexts else { return };
         // Sharing what has not changed saves comparing it again, and keeping it twice.

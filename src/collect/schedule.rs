@@ -14,14 +14,18 @@ use super::{
     inspection::{Inspection, Inspector},
     processes::Tracked,
 };
-use crate::{postgres::temp_files, recording::Pid, units::MB};
+use crate::{
+    postgres::temp_files,
+    recording::Pid,
+    units::{MB, Time},
+};
 
 /// What a process that has never been inspected is taken to cost.
 const USUAL_COST: Duration = Duration::from_micros(300);
 /// A process is left alone for this many times as long as its last inspection took.
 const REST: u32 = 20;
-/// Background processes wake often and change little.
-const BACKGROUND_PERIOD: Duration = Duration::from_secs(60);
+/// A process that wakes without running a statement changes little.
+const BACKGROUND_PERIOD: Duration = Duration::from_secs(600);
 
 /// What the schedule remembers of a process's last inspection.
 #[derive(Clone, Copy)]
@@ -29,9 +33,18 @@ pub struct Turn {
     at: Instant,
     private: u64,
     virtual_size: u64,
+    /// The statement that it had last run, unless it was running one.
+    after: Option<Option<Time>>,
     pub cost: Duration,
     /// It has run since.
     pub ran: bool,
+}
+
+impl Turn {
+    /// Asks for another, after an inspection that found things torn.
+    pub fn repeat(&mut self) {
+        (self.ran, self.after) = (true, None);
+    }
 }
 
 /// A share of one CPU, of which a limited amount can be saved up.
@@ -94,7 +107,8 @@ fn claim(process: &Tracked, at_start: bool) -> Option<Claim> {
     } else if changed {
         Some(Claim::Changed(Reverse(change)))
     } else {
-        let is_due = process.now.activity.state.is_some() || turn.at.elapsed() > BACKGROUND_PERIOD;
+        let is_due =
+            turn.after != Some(process.now.activity.started) || turn.at.elapsed() > BACKGROUND_PERIOD;
         is_due.then_some(Claim::Ran(Some(turn.at)))
     }
 }
@@ -138,6 +152,7 @@ impl Schedule {
             at: Instant::now(),
             private: counters.private(),
             virtual_size: counters.virtual_size,
+            after: (!process.now.activity.is_active()).then_some(process.now.activity.started),
             cost,
             ran: false,
         });

@@ -100,7 +100,8 @@ pub fn default_mode() {
         let mut client = Client::connect(&cluster);
         let mut round = |traced: bool| {
             let _recorder = traced.then(|| cluster.record(&[]));
-            client.repeat(script, 0.1);
+            // Long enough to spend what a backend has saved up for samples.
+            client.repeat(script, 0.4);
             client.repeat(script, 1.0)
         };
         let ratios = Spread::of((0..20).map(|pair| match pair % 2 {
@@ -136,8 +137,12 @@ fn bpftrace(cluster: &Cluster, level: &str) -> Guard {
     };
     // An interval first fires once every probe is attached.
     let program = format!(r#"{program} interval:ms:100 /@said == 0/ {{ @said = 1; printf("attached\n"); }}"#);
-    let mut peer =
-        Guard::spawn(Command::new("bpftrace").args(["-B", "line", "-e", &program]).stdout(Stdio::piped()));
+    let mut peer = Guard::spawn(
+        Command::new("bpftrace")
+            .args(["-B", "line", "-e", &program])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null()),
+    );
     let attached =
         BufReader::new(peer.0.stdout.as_mut().unwrap()).lines().any(|line| line.unwrap() == "attached");
     assert!(attached, "bpftrace did not start");

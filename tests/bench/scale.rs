@@ -64,7 +64,7 @@ pub fn backends(count: u32) {
         pause(3000 + 4 * u64::from(count));
         let figures =
             || [cpu_time(recorder.running.pid()), cpu_time(top.0.id()), size(&recorder.path), size(&raw_log)];
-        let periods: Vec<[f64; 4]> = (0..if count > 1000 { 2 } else { 6 })
+        let periods: Vec<[f64; 4]> = (0..if count > 1000 { 2 } else { 3 })
             .map(|_| {
                 let before = figures();
                 pause(10_000);
