@@ -272,7 +272,11 @@ impl Cursor {
                 continue;
             }
             let parsed = match self.expects {
-                Expects::Header => continue,
+                Expects::Header => {
+                    self.gaps.push(self.last_tick);
+                    self.gaps.dedup();
+                    continue;
+                }
                 Expects::KnownState if self.line.starts_with(b"{") => Ok(None),
                 Expects::State(header) => {
                     serde_json::from_slice(&self.line).map(|state| Some(Entry::State(header, state)))
