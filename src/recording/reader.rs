@@ -34,7 +34,7 @@ struct Part {
 
 fn why_not_a_recording(store: &Store) -> Result<&'static str> {
     let mut head = Vec::new();
-    store.from(0).take(8).read_to_end(&mut head)?;
+    store.from(0).take(256).read_to_end(&mut head)?;
     Ok(match head[..] {
         [] => "is empty",
         [0x1f, 0x8b, ..] | [0xfd, b'7', ..] | [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', ..] => {
@@ -45,6 +45,9 @@ fn why_not_a_recording(store: &Store) -> Result<&'static str> {
         }
         _ if head.starts_with(&ZSTD_MAGIC) => {
             "is not a pgmemtrace recording, or is cut off before its first tick"
+        }
+        _ if memchr::memmem::find(&head, br#""pgmemtrace":"#).is_some() => {
+            "has been reformatted by another program: use the file as it was recorded"
         }
         _ => "is not a pgmemtrace recording: make one with `pgmemtrace record -o FILE`",
     })

@@ -228,7 +228,8 @@ fn work_mem_per_node() {
         cure: ("ORDER BY v ", "ORDER BY v + 0 "),
     };
     check("work-mem-per-node", &answer, |outcome| {
-        assert_eq!(outcome.report.statement("FROM metrics")["contexts"][0]["count"], 31)
+        // The last walk may have been up to a twelfth short of the peak.
+        assert_near("sorts", outcome.report.statement("FROM metrics")["contexts"][0].number("count"), 31, 3)
     });
 }
 

@@ -51,6 +51,7 @@ fn what_is_no_recording_is_refused_with_its_cause() {
     for (script, cause) in [
         ("true", "is empty"),
         ("cat /etc/passwd", "is not a pgmemtrace recording"),
+        ("jq -cS . plain", "reformatted by another program"),
         ("gzip -c plain", "unpack it first"),
         ("iconv -t UTF-16 plain", "converted to UTF-16"),
         ("head -n 2 plain", "holds no intact tick"),
