@@ -38,10 +38,11 @@ fn a_swapped_backend_keeps_its_size_and_looking_leaves_it_in_swap() {
     assert_eq!(swapped(), before);
     assert_near("swap", snapshot.backend(pid).number("swap_bytes"), before, MB);
     assert_near("private", snapshot.backend(pid).number("private_bytes"), size, MB);
-    assert!(
-        snapshot.backend(pid).text("unreadable").contains("in swap")
-            && snapshot.warnings().contains(&"swapped")
-    );
+    assert!(snapshot.warnings().contains(&"swapped"), "{:#}", snapshot["findings"]);
+    // If the kernel has left the pages with the bookkeeping in memory, the ledger can be had all the same.
+    let backend = snapshot.backend(pid);
+    let free_in_swap = backend["ledger"]["malloc"]["free_swapped_bytes"].as_u64();
+    assert!(backend.text("unreadable").contains("in swap") || free_in_swap > Some(90 * MB), "{backend:#}");
     recorder
         .wait_for("the swap", |report| (report.backend(pid).number("swap_bytes") > 100 * MB).then_some(()));
     assert!(
