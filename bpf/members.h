@@ -56,7 +56,8 @@ __u32 postmaster_tgid;
 __u32 tracer_level;
 __u64 lost_events;
 
-static const struct member blank_member = { .drift_cpu = -1 };
+/* Until its status entry says otherwise, a process is watched as closely as an autovacuum worker. */
+static const struct member blank_member = { .drift_cpu = -1, .is_autovacuum = 1 };
 
 static __always_inline struct member *find_member(__u32 tgid)
 {

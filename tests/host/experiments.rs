@@ -196,7 +196,7 @@ fn index_builds_at_64mb_against_1gb_through_a_baseline() {
         );
         let finding = report.finding("maintenance-memory").unwrap();
         assert!(
-            report.warnings().is_empty()
+            finding["severity"] == "info"
                 && finding["evidence"].to_string().contains("allowed 1.0 GB, allocated"),
             "{:#}",
             report["findings"]
