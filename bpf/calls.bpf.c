@@ -5,26 +5,32 @@
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
-#define NO_REGISTER 0xffff
+#define REGISTERS 16
+#define NO_REGISTER 0xff
+#define MOST_SITES 32
+#define MOST_SITE_SLOTS 512
 #define SIZE_CLASSES 48
-#define MOST_PATH_WORDS 64
+#define MOST_PATH_WORDS 48
 /* A call from no further down the stack than this is the allocator calling itself. */
 #define OWN_FRAMES 512
+/* So many of a thread's blocks keep their entries when they are freed: see forget_block(). */
+#define KEPT_BLOCKS 256
 
 enum action { ACTION_COUNT, ACTION_ALLOCATE, ACTION_ALLOCATE_INTO, ACTION_RELEASE };
 
 /* Where to find the memory context that a call is for. */
 enum owner { OWNER_NONE, OWNER_CURRENT, OWNER_ARGUMENT, OWNER_OF_CHUNK };
 
-/* One probed instruction. Arguments are given as offsets into the saved registers. */
+/* One probed instruction. Arguments are given as places among the saved registers. */
 struct site {
-	__u64 calls;
+	__u64 address;
 	__u32 cost_ns;
-	__u16 action, owner;
-	__u16 size, count, pointer;
 	__u16 return_offset; /* of the return address, from the stack pointer */
-	__u16 returns;       /* it has a return probe too */
-	__u16 by_caller;     /* the caller tells which function this call was made through */
+	__u8 number;
+	__u8 action, owner;
+	__u8 size, count, pointer;
+	__u8 returns;   /* it has a return probe too */
+	__u8 by_caller; /* the caller tells which function this call was made through */
 };
 
 /* Calls that agree in their site, their depth and their innermost return addresses. */
@@ -38,21 +44,28 @@ struct context_calls {
 	__u8 text[48];
 };
 
-struct block_key {
-	__u64 address, pid;
-};
-
-struct live_block {
+struct block {
 	__u64 bytes, path, at;
+	__u32 owner; /* the process, or 0 once it is freed */
+	__u32 keeps_entry;
 };
 
+/* What a thread counts for itself takes no atomic instruction. */
 struct thread {
-	__u64 pid; /* of its process, in the tracer's PID namespace */
+	__u32 pid; /* of its process, in the tracer's PID namespace */
+	__u32 kept_blocks;
 	__u64 cost_ns;
+	__u64 calls[MOST_SITES];
+	__u64 sizes[SIZE_CLASSES];
+	__u64 total_bytes;
 	/* The allocation that is under way. */
 	__u64 sp, bytes, path, old, into;
 	/* The one before, which has by now been given to its context. */
 	__u64 last, last_bytes;
+	/* A copy, since the originals cannot be indexed by a variable. */
+	__u64 registers[REGISTERS];
+	/* The top of its stack, from the return address on. */
+	__u64 words[MOST_PATH_WORDS];
 };
 
 #define HASH(name, entries, key_type, value_type) \
@@ -63,10 +76,9 @@ struct thread {
 		__type(value, value_type);        \
 	} name SEC(".maps")
 
-HASH(sites, 64, __u64, struct site);
 HASH(paths, 32768, __u64, struct call_path);
 HASH(contexts, 1024, __u64, struct context_calls);
-HASH(blocks, 131072, struct block_key, struct live_block);
+HASH(blocks, 131072, __u64, struct block);
 HASH(threads, 1024, __u32, struct thread);
 
 struct {
@@ -83,8 +95,8 @@ const volatile __u32 path_words = MOST_PATH_WORDS;
 const volatile __u32 levels_below_tracer; /* how deep the cluster's PID namespace is nested in ours */
 
 __u32 enabled;
-__u64 sizes[SIZE_CLASSES];
-__u64 total_bytes;
+__u32 site_slots; /* so many that each site's address leaves another remainder */
+struct site sites[MOST_SITE_SLOTS];
 __u64 untracked_blocks;
 
 static __always_inline __u32 traced_pid(void)
@@ -102,12 +114,14 @@ static __always_inline void *find_or_add(void *map, void *key, const void *blank
 	return bpf_map_lookup_elem(map, key);
 }
 
-static __always_inline __u64 argument(void *registers, __u16 offset, __u64 otherwise)
+static __always_inline __u64 argument(struct thread *thread, __u8 place, __u64 otherwise)
 {
-	__u64 value = otherwise;
-	if (offset != NO_REGISTER)
-		bpf_probe_read_kernel(&value, sizeof(value), (char *)registers + offset);
-	return value;
+	return place == NO_REGISTER ? otherwise : thread->registers[place % REGISTERS];
+}
+
+static __always_inline __u64 context_name(__u64 context)
+{
+	return context ? user_word(context + __builtin_offsetof(struct pg_context, name)) : 0;
 }
 
 /* Finds the AllocSet that a chunk is in. Until 15 its header pointed there; now it locates its block. */
@@ -121,17 +135,18 @@ static __always_inline __u64 chunk_owner(__u64 pointer)
 }
 
 /* A block starts with a pointer to its AllocSet, unless it starts with the AllocSet itself. */
-static __always_inline __u64 block_owner(__u64 block)
+static __always_inline __u64 block_owners_name(__u64 block)
 {
-	__u64 first = user_word(block);
-	__u64 context = (__u32)first == alloc_set_tag ? block : first;
-	return (__u32)user_word(context) == alloc_set_tag ? context : 0;
+	struct pg_context context;
+	READ_USER(context, block);
+	if ((__u32)context.tag != alloc_set_tag)
+		READ_USER(context, context.tag);
+	return (__u32)context.tag == alloc_set_tag ? context.name : 0;
 }
 
-static __always_inline void count_for_context(__u64 context, __u64 bytes)
+static __always_inline void count_for_context(__u64 name, __u64 bytes)
 {
 	static const struct context_calls blank;
-	__u64 name = context ? user_word(context + __builtin_offsetof(struct pg_context, name)) : 0;
 	struct context_calls *total = find_or_add(&contexts, &name, &blank);
 	if (!total)
 		return;
@@ -141,7 +156,7 @@ static __always_inline void count_for_context(__u64 context, __u64 bytes)
 	__sync_fetch_and_add(&total->bytes, bytes);
 }
 
-static __always_inline void count_size(__u64 bytes)
+static __always_inline void count_size(struct thread *thread, __u64 bytes)
 {
 	__u64 class = 0, rest = bytes ? bytes - 1 : 0;
 	for (int shift = 32; shift; shift /= 2) {
@@ -153,8 +168,8 @@ static __always_inline void count_size(__u64 bytes)
 	class += rest;
 	barrier_var(class);
 	if (class < SIZE_CLASSES)
-		__sync_fetch_and_add(&sizes[class], 1);
-	__sync_fetch_and_add(&total_bytes, bytes);
+		thread->sizes[class]++;
+	thread->total_bytes += bytes;
 }
 
 static __always_inline __u64 mix(__u64 hash, __u64 word)
@@ -162,28 +177,30 @@ static __always_inline __u64 mix(__u64 hash, __u64 word)
 	return (hash ^ word ^ hash >> 29) * 0x9e3779b97f4a7c15ULL;
 }
 
-/* Global, so that its loop is verified once. */
-__noinline __u64 hash_return_addresses(__u64 hash, __u64 sp)
+/* Each read of user memory is dear, so there is one, unless the next page was never touched. */
+static __always_inline void read_stack_top(struct thread *thread, __u64 from)
 {
-	__u64 words[16];
-	for (__u32 read = 0; read < path_words && read < MOST_PATH_WORDS; read += 16) {
-		READ_USER(words, sp + 8 * read);
-		for (int at = 0; at < 16; at++) {
-			__u64 offset = words[at] - code_start;
-			/* All ones if it points into the code, again without a branch. */
-			__u64 keep = (__s64)((offset - (code_end - code_start)) & ~offset) >> 63;
-			barrier_var(keep);
-			hash = mix(hash, words[at] & keep);
-		}
-	}
+	__u64 size = 8 * path_words, in_page = STACK_PAGE - from % STACK_PAGE;
+	barrier_var(in_page);
+	if (bpf_probe_read_user(thread->words, size, (void *)from) && in_page < size)
+		bpf_probe_read_user(thread->words, in_page, (void *)from);
+}
+
+static __always_inline __u64 hash_return_addresses(struct thread *thread, __u64 hash)
+{
+	__u64 start = code_start, size = code_end - code_start, words = path_words;
+#pragma unroll
+	for (__u32 at = 0; at < MOST_PATH_WORDS; at++)
+		if (at < words && thread->words[at] - start < size)
+			hash = mix(hash + at, thread->words[at]);
 	return hash;
 }
 
 /* Unwinding every call would cost more than the trap. So only a path's first call sends its stack. */
-static __always_inline __u64 count_path(void *registers, struct site *site, __u64 pc, __u64 sp,
+static __always_inline __u64 count_path(void *registers, struct thread *thread, __u64 pc, __u64 sp,
 					__u64 caller, __u64 bytes)
 {
-	__u64 id = hash_return_addresses(mix(mix(pc, caller), sp), sp + site->return_offset);
+	__u64 id = hash_return_addresses(thread, mix(mix(pc, caller), sp));
 
 	struct call_path blank = { .site = pc, .caller = caller };
 	struct call_path *path = find_or_add(&paths, &id, &blank);
@@ -198,10 +215,35 @@ static __always_inline __u64 count_path(void *registers, struct site *site, __u6
 	return id;
 }
 
+static __always_inline __u64 block_key(struct thread *thread, __u64 address)
+{
+	return mix(0, thread->pid) + address;
+}
+
+static __always_inline void remember_block(struct thread *thread, __u64 address)
+{
+	__u64 key = block_key(thread, address);
+	struct block block = { thread->bytes, thread->path, bpf_ktime_get_boot_ns(), thread->pid, 1 };
+	struct block *entry = bpf_map_lookup_elem(&blocks, &key);
+	if (entry) {
+		*entry = block;
+		return;
+	}
+	block.keeps_entry = thread->kept_blocks < KEPT_BLOCKS;
+	thread->kept_blocks += block.keeps_entry;
+	if (bpf_map_update_elem(&blocks, &key, &block, BPF_ANY))
+		__sync_fetch_and_add(&untracked_blocks, 1);
+}
+
+/* malloc hands the same few addresses out again and again, and an entry that stays needs no lock. */
 static __always_inline void forget_block(struct thread *thread, __u64 address)
 {
-	struct block_key key = { address, thread->pid };
-	bpf_map_delete_elem(&blocks, &key);
+	__u64 key = block_key(thread, address);
+	struct block *entry = bpf_map_lookup_elem(&blocks, &key);
+	if (entry && entry->keeps_entry)
+		entry->owner = 0;
+	else if (entry)
+		bpf_map_delete_elem(&blocks, &key);
 }
 
 static __always_inline struct thread *this_thread(void)
@@ -217,25 +259,30 @@ static __always_inline struct thread *this_thread(void)
 SEC("uprobe")
 int on_call(void *registers)
 {
-	__u64 pc = REGISTER(registers, ip, pc), sp = REGISTER(registers, sp, sp);
-	struct site *site = bpf_map_lookup_elem(&sites, &pc);
+	__u64 pc = PROBED_REGISTER(registers, ip, pc), sp = PROBED_REGISTER(registers, sp, sp);
+	struct site *site = &sites[(__u32)pc % site_slots % MOST_SITE_SLOTS];
 	struct thread *thread = this_thread();
-	if (!site || !thread)
+	if (site->address != pc || !thread)
 		return 0;
 	thread->cost_ns += site->cost_ns;
 	if (!enabled || (thread->sp && thread->sp - sp <= OWN_FRAMES))
 		return 0;
-	__u64 pointer = argument(registers, site->pointer, 0);
+#pragma unroll
+	for (int place = 0; place < REGISTERS; place++)
+		thread->registers[place] = ((volatile __u64 *)registers)[place];
+	__u64 pointer = argument(thread, site->pointer, 0);
 	if (site->action == ACTION_RELEASE && !pointer)
 		return 0;
 	__u64 caller = 0;
-	if (site->by_caller || site->size != NO_REGISTER)
-		caller = RETURN_ADDRESS(registers, sp + site->return_offset);
+	if (site->by_caller || site->size != NO_REGISTER) {
+		read_stack_top(thread, sp + site->return_offset);
+		caller = RETURN_ADDRESS(registers, thread->words[0]);
+	}
 	if (caller - resizer_start[0] < resizer_size[0] || caller - resizer_start[1] < resizer_size[1])
 		return 0;
-	__sync_fetch_and_add(&site->calls, 1);
+	thread->calls[site->number % MOST_SITES]++;
 	if (thread->last)
-		count_for_context(block_owner(thread->last), thread->last_bytes);
+		count_for_context(block_owners_name(thread->last), thread->last_bytes);
 	thread->last = 0;
 
 	if (site->size == NO_REGISTER) {
@@ -244,15 +291,15 @@ int on_call(void *registers)
 		return 0;
 	}
 
-	__u64 bytes = argument(registers, site->size, 0) * argument(registers, site->count, 1);
-	__u64 path = count_path(registers, site, pc, sp, caller, bytes);
-	count_size(bytes);
+	__u64 bytes = argument(thread, site->size, 0) * argument(thread, site->count, 1);
+	__u64 path = count_path(registers, thread, pc, sp, caller, bytes);
+	count_size(thread, bytes);
 	if (site->owner == OWNER_CURRENT)
-		count_for_context(user_word(current_context), bytes);
+		count_for_context(context_name(user_word(current_context)), bytes);
 	else if (site->owner == OWNER_ARGUMENT)
-		count_for_context(pointer, bytes);
+		count_for_context(context_name(pointer), bytes);
 	else if (site->owner == OWNER_OF_CHUNK)
-		count_for_context(chunk_owner(pointer), bytes);
+		count_for_context(context_name(chunk_owner(pointer)), bytes);
 	if (site->returns) {
 		thread->sp = sp;
 		thread->bytes = bytes;
@@ -268,22 +315,19 @@ SEC("uretprobe")
 int on_return(void *registers)
 {
 	struct thread *thread = this_thread();
-	if (!thread || REGISTER(registers, sp, sp) != thread->sp + RETURN_POPS)
+	if (!thread || PROBED_REGISTER(registers, sp, sp) != thread->sp + RETURN_POPS)
 		return 0;
 	thread->sp = 0;
 	if (!enabled)
 		return 0;
 
-	__u64 result = REGISTER(registers, ax, regs[0]);
+	__u64 result = PROBED_REGISTER(registers, ax, regs[0]);
 	__u64 address = !thread->into ? result : (int)result ? 0 : user_word(thread->into);
 	if (thread->old && (address || !thread->bytes))
 		forget_block(thread, thread->old);
 	if (!address)
 		return 0;
-	struct block_key key = { address, thread->pid };
-	struct live_block block = { thread->bytes, thread->path, bpf_ktime_get_boot_ns() };
-	if (bpf_map_update_elem(&blocks, &key, &block, BPF_ANY))
-		__sync_fetch_and_add(&untracked_blocks, 1);
+	remember_block(thread, address);
 	thread->last = address;
 	thread->last_bytes = thread->bytes;
 	return 0;

@@ -51,18 +51,20 @@ struct mm_struct___x86 {
 };
 #pragma clang attribute pop
 
-/* Registers */
+/* Registers. Only a uprobe's own may be loaded directly, as PROBED_REGISTER does. */
 
 #if defined(__TARGET_ARCH_x86)
 #define REGISTER(regs, x86, arm64) BPF_CORE_READ((struct pt_regs___x86 *)(regs), x86)
+#define PROBED_REGISTER(regs, x86, arm64) (((struct pt_regs___x86 *)(regs))->x86)
 #define PT_REGS_SIZE bpf_core_type_size(struct pt_regs___x86)
-#define RETURN_ADDRESS(regs, slot) user_word(slot)
+#define RETURN_ADDRESS(regs, on_stack) (on_stack)
 #define RETURN_POPS 8
 enum { NR_MMAP = 9, NR_MUNMAP = 11, NR_BRK = 12, NR_MREMAP = 25, NR_EXIT_GROUP = 231 };
 #elif defined(__TARGET_ARCH_arm64)
 #define REGISTER(from, x86, arm64) BPF_CORE_READ((struct pt_regs___aarch64 *)(from), arm64)
+#define PROBED_REGISTER(from, x86, arm64) (((struct pt_regs___aarch64 *)(from))->arm64)
 #define PT_REGS_SIZE bpf_core_type_size(struct pt_regs___aarch64)
-#define RETURN_ADDRESS(from, slot) REGISTER(from, ip, regs[30])
+#define RETURN_ADDRESS(from, on_stack) PROBED_REGISTER(from, ip, regs[30])
 #define RETURN_POPS 0
 enum { NR_MMAP = 222, NR_MUNMAP = 215, NR_BRK = 214, NR_MREMAP = 216, NR_EXIT_GROUP = 94 };
 #else

@@ -1,5 +1,6 @@
 //! Call tracing: one window in which uprobes count every call to an allocator.
 
+mod methods;
 mod placement;
 mod plan;
 mod summary;
@@ -30,7 +31,9 @@ use crate::{
 pub const MOST_BACKENDS: usize = 64;
 /// What a backend may lose in any case, on top of its budget's share of the time.
 const ALLOWANCE: Duration = Duration::from_secs(1);
-const BETWEEN_CHECKS: Duration = Duration::from_millis(20);
+/// The probes go on costing while they are being removed.
+const TIME_TO_CLOSE: Duration = Duration::from_millis(50);
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
@@ -91,7 +94,7 @@ impl Window {
         let plan = Plan::new(terms.level, image, costs.returning.is_some());
         ensure!(!plan.probes.is_empty(), "none of the functions to trace is exported: try the other --level");
         let code = server.image.binary.section(".text").context("the server's binary has no code")?.addresses;
-        let uprobes = Uprobes::load(|constants| {
+        let mut uprobes = Uprobes::load(|constants| {
             (constants.code_start, constants.code_end) =
                 (code.start + server.image.bias, code.end + server.image.bias);
             constants.current_context = server.address("CurrentMemoryContext");
@@ -103,9 +106,7 @@ impl Window {
                 constants.resizer_size = plan.resizers.clone().map(|extent| extent.end - extent.start);
             }
         })?;
-        for probe in &plan.probes {
-            uprobes.define_site(probe.address, &probe.site(costs.of(probe)))?;
-        }
+        uprobes.define_sites(&plan.probes.iter().map(|probe| probe.site(costs.of(probe))).collect_vec())?;
 
         let notes = [
             (!plan.missing.is_empty()).then(|| format!("Not traced, for want of a symbol: {}", plan.missing.join(", "))),
@@ -175,37 +176,46 @@ impl Window {
         }
     }
 
-    fn is_over_budget(&self) -> bool {
-        let Some(share) = self.terms.budget else { return false };
-        let by_backend = self.uprobes.threads().into_iter().map(|(_, thread)| (thread.pid, thread.cost_ns));
+    /// What the backend that has lost the most time may still lose.
+    fn budget_left(&self) -> Option<Duration> {
+        let allowed = ALLOWANCE + self.opened.elapsed().mul_f64(self.terms.budget?);
+        let by_backend = self.uprobes.threads().into_iter().map(|thread| (thread.pid, thread.cost_ns));
         let worst = by_backend.into_grouping_map().sum().into_values().max().unwrap_or(0);
-        Duration::from_nanos(worst) > ALLOWANCE + self.opened.elapsed().mul_f64(share)
+        Some(allowed.saturating_sub(Duration::from_nanos(worst) + TIME_TO_CLOSE))
     }
 
     /// Lets a moment pass. Returns why the window has to close, if it has to.
     pub fn wait(&mut self) -> Option<&'static str> {
-        let left = self.terms.duration.map(|duration| duration.saturating_sub(self.opened.elapsed()));
-        let until = Instant::now() + left.unwrap_or(BETWEEN_CHECKS).min(BETWEEN_CHECKS);
+        let time_left = self.terms.duration.map(|duration| duration.saturating_sub(self.opened.elapsed()));
+        let mut wait = LONGEST_WAIT;
+        // A backend cannot lose time faster than it passes.
+        for (left, reason) in
+            [(time_left, "its duration was up"), (self.budget_left(), "its budget was spent")]
+        {
+            if left == Some(Duration::ZERO) {
+                return Some(reason);
+            }
+            wait = wait.min(left.unwrap_or(wait));
+        }
+        let until = Instant::now() + wait;
         while let Some(patience) = until.checked_duration_since(Instant::now()) {
             self.unwind_new_paths(patience.max(Duration::from_millis(1)));
         }
-        self.trace.covered_seconds = self.opened.elapsed().as_millis() as f64 / 1e3;
-        if self.terms.duration.is_some_and(|duration| self.opened.elapsed() >= duration) {
-            Some("its duration was up")
-        } else if self.is_over_budget() {
-            Some("its budget was spent")
-        } else {
-            None
-        }
+        None
+    }
+
+    fn covered_seconds(&self) -> f64 {
+        self.opened.elapsed().as_millis() as f64 / 1e3
     }
 
     pub fn so_far(&mut self) -> Trace {
+        self.trace.covered_seconds = self.covered_seconds();
         self.summarise(50)
     }
 
     pub fn close(mut self, reason: &str) -> Trace {
         self.uprobes.globals().enabled = 0;
-        self.trace.covered_seconds = self.opened.elapsed().as_millis() as f64 / 1e3;
+        self.trace.covered_seconds = self.covered_seconds();
         self.trace.ended = Some(reason.into());
         // Entry probes go first, and side by side: each removal waits for every CPU.
         std::thread::scope(|scope| {

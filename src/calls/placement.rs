@@ -18,8 +18,8 @@ pub struct Needs {
 pub struct Placement {
     pub offset: u64,
     pub emulated: bool,
-    /// Where each argument is by then: its offset in the kernel's saved registers.
-    pub arguments: [Option<u16>; ARGUMENTS],
+    /// Where each argument is by then: its place among the kernel's saved registers.
+    pub arguments: [Option<u8>; ARGUMENTS],
     /// How far the return address is above the stack pointer.
     pub return_offset: u16,
 }
@@ -28,7 +28,7 @@ pub struct Placement {
 #[cfg(target_arch = "aarch64")]
 pub fn place(code: &[u8], needs: &Needs) -> Option<Placement> {
     let _ = (needs.return_probe, needs.ignores_null);
-    let arguments = std::array::from_fn(|number| needs.arguments[number].then_some(8 * number as u16));
+    let arguments = std::array::from_fn(|number| needs.arguments[number].then_some(number as u8));
     (code.len() >= 4).then_some(Placement { offset: 0, emulated: false, arguments, return_offset: 0 })
 }
 
@@ -84,8 +84,8 @@ mod x86 {
             }
         }
 
-        fn locate(&self, argument: usize) -> Option<u16> {
-            self.0.iter().position(|held| *held == Some(argument)).map(|at| 8 * at as u16)
+        fn locate(&self, argument: usize) -> Option<u8> {
+            self.0.iter().position(|held| *held == Some(argument)).map(|at| at as u8)
         }
     }
 
@@ -104,7 +104,7 @@ mod x86 {
         let mut factory = InstructionInfoFactory::new();
         let (mut best, mut return_offset, mut tested_null) = (Option::<Placement>::None, 0, false);
         for instruction in instructions.iter().take_while(|instruction| instruction.ip() < first_target) {
-            let arguments: [Option<u16>; ARGUMENTS] = std::array::from_fn(|argument| {
+            let arguments: [Option<u8>; ARGUMENTS] = std::array::from_fn(|argument| {
                 holdings.locate(argument).filter(|_| needs.arguments[argument])
             });
             if instruction.is_invalid() || arguments.map(|place| place.is_some()) != needs.arguments {
@@ -150,7 +150,7 @@ mod x86 {
         const FIRST: Needs =
             Needs { arguments: [true, false, false], return_probe: false, ignores_null: false };
 
-        fn placed(code: &[u8], needs: Needs) -> (u64, bool, Option<u16>, u16) {
+        fn placed(code: &[u8], needs: Needs) -> (u64, bool, Option<u8>, u16) {
             let placement = place(code, &needs).unwrap();
             (placement.offset, placement.emulated, placement.arguments[0], placement.return_offset)
         }
@@ -159,31 +159,31 @@ mod x86 {
         fn goes_past_a_null_check_only_where_null_does_nothing() {
             // test rdi,rdi; je +2; push rbp; pop rbp; ret
             let code = [0x48, 0x85, 0xff, 0x74, 0x02, 0x55, 0x5d, 0xc3];
-            assert_eq!(placed(&code, Needs { ignores_null: true, ..FIRST }), (5, true, Some(112), 0));
-            assert_eq!(placed(&code, FIRST), (3, true, Some(112), 0));
+            assert_eq!(placed(&code, Needs { ignores_null: true, ..FIRST }), (5, true, Some(14), 0));
+            assert_eq!(placed(&code, FIRST), (3, true, Some(14), 0));
         }
 
         #[test]
         fn follows_an_argument_to_another_register() {
             // mov rsi,rdi; xor edi,edi; push rbx; ret
-            assert_eq!(placed(&[0x48, 0x89, 0xfe, 0x31, 0xff, 0x53, 0xc3], FIRST), (5, true, Some(104), 0));
+            assert_eq!(placed(&[0x48, 0x89, 0xfe, 0x31, 0xff, 0x53, 0xc3], FIRST), (5, true, Some(13), 0));
             // mov esi,edi loses the upper half.
-            assert_eq!(placed(&[0x89, 0xfe, 0x31, 0xff, 0x53, 0xc3], FIRST), (0, false, Some(112), 0));
+            assert_eq!(placed(&[0x89, 0xfe, 0x31, 0xff, 0x53, 0xc3], FIRST), (0, false, Some(14), 0));
         }
 
         #[test]
         fn keeps_the_stack_pointer_still_for_a_return_probe() {
             // sub rsp,24; push rbx; ret
             let code = [0x48, 0x83, 0xec, 0x18, 0x53, 0xc3];
-            assert_eq!(placed(&code, FIRST), (4, true, Some(112), 24));
-            assert_eq!(placed(&code, Needs { return_probe: true, ..FIRST }), (0, false, Some(112), 0));
+            assert_eq!(placed(&code, FIRST), (4, true, Some(14), 24));
+            assert_eq!(placed(&code, Needs { return_probe: true, ..FIRST }), (0, false, Some(14), 0));
         }
 
         #[test]
         fn avoids_loops_and_nops() {
             // nop dword [rax+rax]; xor eax,eax; top: inc eax; jne top; ret
             let code = [0x0f, 0x1f, 0x44, 0x00, 0x00, 0x31, 0xc0, 0xff, 0xc0, 0x75, 0xfc, 0xc3];
-            assert_eq!(placed(&code, FIRST), (5, false, Some(112), 0));
+            assert_eq!(placed(&code, FIRST), (5, false, Some(14), 0));
         }
     }
 }

@@ -2,16 +2,17 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
-use super::placement::{Needs, Placement, place};
+use super::{
+    methods::add_static_methods,
+    placement::{Needs, Placement, place},
+};
 use crate::{
     kernel::uprobes::types::{action as Action, owner as Owner, site as Site},
     process::{Fields, Image},
     recording::Level,
 };
 
-const NO_REGISTER: u16 = 0xffff;
+const NO_REGISTER: u8 = 0xff;
 
 #[derive(Clone, Copy)]
 pub struct Function {
@@ -81,7 +82,7 @@ const OPTIONAL: [Function; 3] =
 const OTHERS: [Function; 3] =
     [resizes("repalloc"), counted("MemoryContextReset"), counted("MemoryContextDelete")];
 
-/// Since 17, the functions above only jump to these, by way of no instruction that is emulated.
+/// `pfree`, and since 17 the functions above, only jump to these, by way of no instruction that is emulated.
 const ALLOCATING_METHODS: [&str; 4] = ["AllocSetAlloc", "GenerationAlloc", "SlabAlloc", "BumpAlloc"];
 const FREEING_METHODS: [&str; 3] = ["AllocSetFree", "GenerationFree", "SlabFree"];
 
@@ -110,8 +111,7 @@ impl Probe {
             return_probe: returns,
             ignores_null: action == Action::ACTION_RELEASE,
         };
-        let code = image.binary.bytes_at(extent.start)?.get(..(extent.end - extent.start) as usize)?;
-        let placement = place(code, &needs)?;
+        let placement = place(image.binary.code(&extent)?, &needs)?;
         Some(Self {
             function,
             address: image.bias + extent.start + placement.offset,
@@ -127,9 +127,10 @@ impl Probe {
             argument.and_then(|at| self.placement.arguments[at]).unwrap_or(NO_REGISTER)
         };
         Site {
+            address: self.address,
             cost_ns,
-            action: action.0 as u16,
-            owner: owner.0 as u16,
+            action: action.0 as u8,
+            owner: owner.0 as u8,
             size: register(size),
             count: register(count),
             pointer: register(pointer),
@@ -154,7 +155,8 @@ pub struct Plan {
 impl Plan {
     pub fn new(level: Level, image: Image, may_probe_returns: bool) -> Self {
         let binary = image.binary.clone();
-        let exports: FxHashMap<&str, Range<u64>> = binary.exports();
+        let mut exports = binary.exports();
+        add_static_methods(&binary, &mut exports);
         let probe_as = |symbol: &str, function: Function| {
             Probe::new(function, &image, exports.get(symbol)?.clone(), may_probe_returns)
         };

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Window;
 use crate::{
-    kernel::Clock,
+    kernel::{Clock, uprobes::types::thread as Thread},
     process::proc_path,
     recording::{Level, Pid, Trace, TracedContext, TracedStack},
     text::{Text, counted},
@@ -41,7 +41,7 @@ impl Window {
         let alive: Vec<Pid> =
             self.trace.pids.iter().copied().filter(|pid| proc_path(*pid, "").exists()).collect();
         let mut by_path: FxHashMap<u64, (u64, f64)> = FxHashMap::default();
-        for (_, block) in self.uprobes.blocks().iter().filter(|(key, _)| alive.contains(&(key.pid as Pid))) {
+        for (_, block) in self.uprobes.blocks().iter().filter(|(_, block)| alive.contains(&block.owner)) {
             let (bytes, oldest) = by_path.entry(block.path).or_default();
             *bytes += block.bytes;
             *oldest = oldest.max((now.saturating_sub(block.at) / 1_000_000) as f64 / 1e3);
@@ -57,10 +57,10 @@ impl Window {
 
         // Paths are read before sites, which are counted first: so no site has fewer calls than its paths.
         let paths = self.uprobes.paths();
-        for (address, site) in self.uprobes.sites() {
-            probe_at(address)
-                .into_iter()
-                .for_each(|probe| *calls.entry(probe.function.name.into()).or_default() += site.calls);
+        let threads = self.uprobes.threads();
+        let total = |count: &dyn Fn(&Thread) -> u64| threads.iter().map(count).sum::<u64>();
+        for (number, probe) in self.plan.probes.iter().enumerate() {
+            *calls.entry(probe.function.name.into()).or_default() += total(&|thread| thread.calls[number]);
         }
         for (id, path) in paths {
             let Some(probe) = probe_at(path.site) else { continue };
@@ -95,19 +95,18 @@ impl Window {
             });
         }
 
-        let contexts = self.contexts();
-        let globals = self.uprobes.globals();
-        let classes = globals.sizes.iter().enumerate().filter(|(_, calls)| **calls > 0);
+        let classes = (0..Thread::default().sizes.len())
+            .map(|class| (1 << class, total(&|thread| thread.sizes[class])));
         let mut trace = Trace {
             calls,
-            bytes: globals.total_bytes,
-            sizes: classes.map(|(class, calls)| (1 << class, *calls)).collect(),
-            contexts,
+            bytes: total(&|thread| thread.total_bytes),
+            sizes: classes.filter(|(_, calls)| *calls > 0).collect(),
+            contexts: self.contexts(),
             stacks,
             ..self.trace.clone()
         };
-        if globals.untracked_blocks > 0 {
-            let untracked = counted(globals.untracked_blocks, "allocation");
+        if let untracked @ 1.. = self.uprobes.globals().untracked_blocks {
+            let untracked = counted(untracked, "allocation");
             trace.notes.push(
                 format!("Too many blocks were outstanding: {untracked} are left out of that figure").into(),
             );

@@ -108,22 +108,19 @@ pub fn run(seccomp: bool, path_words: u32) -> Result<Costs> {
     let mut attach = || -> Result<()> {
         let addresses = lines.next().context("the trial child did not start")?;
         let maps = Maps::read(child.id())?;
+        let mut sites = Vec::new();
         for (address, returns) in addresses.split(' ').zip([false, false, true]) {
             let address: u64 = address.parse()?;
             let image = Image::open(child.id(), maps.containing(address).context("its code is not mapped")?)?;
             let extent: Range<u64> = address - image.bias..address - image.bias + 8;
             let probe = Probe::new(from_libc("trial", 0), &image, extent, returns)
                 .context("its code did not decode")?;
-            uprobes.define_site(probe.address, &probe.site(0))?;
-            links.extend(uprobes.attach(child.id(), &image, &[probe.address], false)?);
-            links.extend(uprobes.attach(
-                child.id(),
-                &image,
-                &[probe.address][..usize::from(returns)],
-                true,
-            )?);
+            sites.push(probe.site(0));
+            for at_return in [false, true].into_iter().filter(|at_return| returns || !at_return) {
+                links.extend(uprobes.attach(child.id(), &image, &[probe.address], at_return)?);
+            }
         }
-        Ok(())
+        uprobes.define_sites(&sites)
     };
     let attached = attach();
     uprobes.globals().enabled = 1;

@@ -61,7 +61,9 @@ impl Tracing {
                 }
                 match arrivals.try_recv() {
                     // One that has exited by now is no loss.
-                    Ok(pid) => drop(window.add(pid)),
+                    Ok(pid) => {
+                        std::iter::once(pid).chain(arrivals.try_iter()).for_each(|pid| drop(window.add(pid)))
+                    }
                     Err(mpsc::TryRecvError::Disconnected) => break "it was stopped",
                     Err(mpsc::TryRecvError::Empty) => {}
                 }

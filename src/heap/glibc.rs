@@ -2,9 +2,6 @@
 
 use std::ops::Range;
 
-use object::{Object, RelocationTarget};
-use rustc_hash::FxHashMap;
-
 use crate::{
     process::{Fault, Fields, Image, Memory, PAGE_SIZE, Weight, retry},
     recording::Heap,
@@ -48,19 +45,13 @@ impl Glibc {
     /// Neither structure is exported, but both can be told by their initial values.
     pub fn find(libc: &Image) -> Option<Self> {
         let data = libc.binary.section(".data")?;
-        let elf = libc.binary.elf();
-        // A pointer's initial value is in the data itself, or else in its relocation.
-        let relocated: FxHashMap<u64, u64> = (elf.dynamic_relocations()?)
-            .filter(|(_, relocation)| relocation.target() == RelocationTarget::Absolute)
-            .filter(|(_, relocation)| !relocation.has_implicit_addend())
-            .map(|(address, relocation)| (address, relocation.addend() as u64))
-            .collect();
+        let pointer_at = libc.binary.initial_pointers();
         let mut offsets = (0..data.len().saturating_sub(96)).step_by(8);
         let address = |offset: usize| data.addresses.start + offset as u64;
 
         // The main arena starts as a ring of one: its `next` points to itself.
         let (main_arena, top_offset) = offsets.clone().find_map(|offset| {
-            let target = relocated.get(&address(offset)).copied().unwrap_or(data.word(offset));
+            let target = pointer_at(address(offset))?;
             let top_offset = address(offset).checked_sub(target)?.checked_sub(TOP_TO_NEXT as u64)?;
             TOP_OFFSETS.contains(&top_offset).then_some((target, top_offset))
         })?;

@@ -33,12 +33,6 @@ pub(super) unsafe trait Plain: Copy + Default {
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), (&raw mut value).cast(), length) };
         value
     }
-
-    /// Generated structures spell their padding out, so every byte is initialised.
-    fn as_bytes(&self) -> &[u8] {
-        // SAFETY: these are the bytes of `self`, which stays borrowed.
-        unsafe { std::slice::from_raw_parts((&raw const *self).cast(), size_of::<Self>()) }
-    }
 }
 
 macro_rules! plain {

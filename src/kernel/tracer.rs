@@ -35,13 +35,13 @@ pub(super) fn quieten_libbpf() {
 }
 
 pub(super) fn explain(error: libbpf_rs::Error) -> anyhow::Error {
-    match error.kind() {
-        ErrorKind::PermissionDenied => anyhow!(
-            "the kernel refused to load BPF ({error}): it takes CAP_BPF and CAP_PERFMON, outside any seccomp filter or \
-             confidentiality lockdown"
-        ),
-        _ => anyhow!("BPF did not load ({error}): run with PGMEMTRACE_DEBUG=1 for the kernel's reason"),
-    }
+    let needs = match error.kind() {
+        ErrorKind::PermissionDenied => {
+            "it takes CAP_BPF and CAP_PERFMON, outside any seccomp filter or confidentiality lockdown; "
+        }
+        _ => "",
+    };
+    anyhow!("the kernel refused to load BPF ({error}): {needs}PGMEMTRACE_DEBUG=1 shows its reason")
 }
 
 pub struct Tracer {

@@ -2,7 +2,8 @@
 
 use std::{mem::MaybeUninit, os::fd::AsRawFd, sync::mpsc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use itertools::Itertools;
 use libbpf_rs::{
     Link, Map, MapCore, MapFlags, ProgramAttachType, RingBuffer, RingBufferBuilder, UprobeMultiOpts,
     skel::{OpenSkel, SkelBuilder},
@@ -26,16 +27,7 @@ mod skeleton {
     include!(concat!(env!("OUT_DIR"), "/calls.skel.rs"));
 }
 
-plain!(
-    u32,
-    u64,
-    types::site,
-    types::call_path,
-    types::context_calls,
-    types::block_key,
-    types::live_block,
-    types::thread
-);
+plain!(u32, u64, types::call_path, types::context_calls, types::block, types::thread);
 
 pub struct Uprobes {
     ring: RingBuffer<'static>,
@@ -46,7 +38,7 @@ pub struct Uprobes {
 
 fn entries<K: Plain, V: Plain>(map: &Map) -> Vec<(K, V)> {
     // In batches, because a key that is deleted under a walk sends it back to the start.
-    let batches = map.lookup_batch(4096, MapFlags::ANY, MapFlags::ANY).into_iter().flatten();
+    let batches = map.lookup_batch(256, MapFlags::ANY, MapFlags::ANY).into_iter().flatten();
     batches.map(|(key, value)| (K::read(&key), V::read(&value))).collect()
 }
 
@@ -75,8 +67,20 @@ impl Uprobes {
         Ok(Self { ring: ring.build()?, stacks, skeleton, multi: features.uprobe_multi })
     }
 
-    pub fn define_site(&self, address: u64, site: &types::site) -> Result<()> {
-        Ok(self.skeleton.maps.sites.update(address.as_bytes(), site.as_bytes(), MapFlags::ANY)?)
+    /// Numbers the sites in order, and gives each a slot that its address alone leads to.
+    pub fn define_sites(&mut self, sites: &[types::site]) -> Result<()> {
+        let globals = self.globals();
+        let slot = |site: &types::site, slots: u32| (site.address as u32 % slots) as usize;
+        let fits = |slots: &u32| sites.iter().map(|site| slot(site, *slots)).all_unique();
+        let slots = (1..=globals.sites.len() as u32).find(fits);
+        let slots = slots
+            .filter(|_| sites.len() <= types::thread::default().calls.len())
+            .context("there are too many probes")?;
+        for (number, site) in (0..).zip(sites) {
+            globals.sites[slot(site, slots)] = types::site { number, ..*site };
+        }
+        globals.site_slots = slots;
+        Ok(())
     }
 
     /// Probes `addresses` in the one process `pid`, until the links are dropped.
@@ -108,10 +112,6 @@ impl Uprobes {
         self.stacks.try_iter()
     }
 
-    pub fn sites(&self) -> Vec<(u64, types::site)> {
-        entries(&self.skeleton.maps.sites)
-    }
-
     pub fn paths(&self) -> Vec<(u64, types::call_path)> {
         entries(&self.skeleton.maps.paths)
     }
@@ -120,11 +120,11 @@ impl Uprobes {
         entries(&self.skeleton.maps.contexts)
     }
 
-    pub fn blocks(&self) -> Vec<(types::block_key, types::live_block)> {
+    pub fn blocks(&self) -> Vec<(u64, types::block)> {
         entries(&self.skeleton.maps.blocks)
     }
 
-    pub fn threads(&self) -> Vec<(u32, types::thread)> {
-        entries(&self.skeleton.maps.threads)
+    pub fn threads(&self) -> Vec<types::thread> {
+        entries::<u32, _>(&self.skeleton.maps.threads).into_iter().map(|(_, thread)| thread).collect()
     }
 }

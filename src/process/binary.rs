@@ -9,10 +9,10 @@ use std::{
 
 use anyhow::{Context, Result};
 use memmap2::Mmap;
-use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, read::elf::ElfFile64};
+use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, RelocationTarget, read::elf::ElfFile64};
 use rustc_hash::FxHashMap;
 
-use super::{Mapping, PAGE_SIZE};
+use super::{Fields, Mapping, PAGE_SIZE};
 use crate::recording::Pid;
 
 struct Segment {
@@ -25,6 +25,8 @@ pub struct Binary {
     file: File,
     bytes: Mmap,
     segments: Vec<Segment>,
+    /// The address of `.eh_frame_hdr`.
+    frame_index: Option<u64>,
 }
 
 /// Bytes of a binary that keep it open.
@@ -50,7 +52,9 @@ impl Binary {
         // SAFETY: this is a running program's own code. Upgrades replace such files and do not
         // write into them, which would crash that program as well.
         let bytes = unsafe { Mmap::map(&file)? };
-        let segments = ElfFile64::<object::Endianness>::parse(&*bytes)?
+        let elf = ElfFile64::<object::Endianness>::parse(&*bytes)?;
+        let frame_index = elf.section_by_name(".eh_frame_hdr").map(|section| section.address());
+        let segments = elf
             .segments()
             .map(|segment| {
                 let (offset, length) = segment.file_range();
@@ -60,7 +64,7 @@ impl Binary {
                 }
             })
             .collect();
-        Ok(Arc::new(Self { file, bytes, segments }))
+        Ok(Arc::new(Self { file, bytes, segments, frame_index }))
     }
 
     pub fn file(&self) -> &File {
@@ -108,6 +112,34 @@ impl Binary {
     /// The file's bytes from `address` to the end of its segment.
     pub fn bytes_at(&self, address: u64) -> Option<&[u8]> {
         self.bytes.get(self.file_range(address)?)
+    }
+
+    pub fn code(&self, function: &Range<u64>) -> Option<&[u8]> {
+        self.bytes_at(function.start)?.get(..(function.end - function.start) as usize)
+    }
+
+    /// From the start of the function that holds `address` to the start of the next.
+    /// Stripping leaves the unwinder's sorted table of them, in the encoding that every linker uses.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let base = self.frame_index?;
+        let (counts, rest) =
+            self.bytes_at(base)?.strip_prefix(&[1, 0x1b, 0x03, 0x3b])?.split_at_checked(8)?;
+        let entries = rest.as_chunks::<8>().0.get(..counts.int(4) as usize)?;
+        let start = |entry: &[u8; 8]| base.wrapping_add_signed((entry.int(0) as i32).into());
+        let (before, after) = entries.split_at(entries.partition_point(|entry| start(entry) <= address));
+        Some(start(before.last()?)..after.first().map_or(address + 1, start))
+    }
+
+    /// Gives the initial value of the pointer at an address: it is in a relocation, or else in place.
+    pub fn initial_pointers(&self) -> impl Fn(u64) -> Option<u64> {
+        let relocated: FxHashMap<u64, u64> = (self.elf().dynamic_relocations().into_iter().flatten())
+            .filter(|(_, relocation)| relocation.target() == RelocationTarget::Absolute)
+            .filter(|(_, relocation)| !relocation.has_implicit_addend())
+            .map(|(address, relocation)| (address, relocation.addend() as u64))
+            .collect();
+        move |address| {
+            relocated.get(&address).copied().or_else(|| Some(self.bytes_at(address)?.get(..8)?.word(0)))
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use object::{Object, ObjectSymbol, ObjectSymbolTable, SymbolIndex, SymbolKind};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    process::{Binary, Fields, Section, proc_path},
+    process::{Binary, proc_path},
     recording::Pid,
     text::Text,
 };
@@ -23,7 +23,7 @@ pub struct Symbols {
     is_stripped: bool,
     /// By address.
     functions: Vec<Function>,
-    frame_index: Option<Section>,
+    binary: Arc<Binary>,
     names: FxHashMap<u64, Text>,
 }
 
@@ -48,8 +48,14 @@ impl Symbols {
             })
             .collect();
         functions.sort_by_key(|function| function.extent.start);
-        let frame_index = binary.section(".eh_frame_hdr");
-        Self { file_name, is_stripped, functions, frame_index, names: FxHashMap::default(), source }
+        Self {
+            file_name,
+            is_stripped,
+            functions,
+            binary: binary.clone(),
+            names: FxHashMap::default(),
+            source,
+        }
     }
 
     /// Of the names that one function has, the one that people call it by: `malloc`, not `__libc_malloc`.
@@ -67,20 +73,13 @@ impl Symbols {
         Some(demangled.unwrap_or_else(|| name.split('@').next().unwrap_or(name).to_owned()))
     }
 
-    /// Stripping leaves the unwinder's sorted table of functions, in the encoding that every linker uses.
-    fn function_start(&self, address: u64) -> Option<u64> {
-        let index = self.frame_index.as_ref()?;
-        let (entries, _) = index.strip_prefix(&[1, 0x1b, 0x03, 0x3b])?.get(8..)?.as_chunks::<8>();
-        let start = |entry: &[u8; 8]| index.addresses.start.wrapping_add_signed((entry.int(0) as i32).into());
-        entries[..entries.partition_point(|entry| start(entry) <= address)].last().map(start)
-    }
-
     /// A static function of a stripped binary is called by its address, never by its neighbour's name.
     pub fn name(&mut self, address: u64) -> Text {
         if let Some(name) = self.names.get(&address) {
             return name.clone();
         }
-        let unnamed = || format!("{}+{:#x}", self.file_name, self.function_start(address).unwrap_or(address));
+        let start = self.binary.function_at(address).map_or(address, |function| function.start);
+        let unnamed = || format!("{}+{start:#x}", self.file_name);
         let name = Text::from(self.symbol(address).unwrap_or_else(unnamed));
         self.names.insert(address, name.clone());
         name
