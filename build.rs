@@ -27,7 +27,7 @@ fn main() {
             .source(format!("bpf/{object}.bpf.c"))
             .obj(out.join(format!("{object}.bpf.o")))
             .clang(&clang)
-            .clang_args(["-I.", "-idirafter", &asm, "-mcpu=v2", "-Wall", "-Werror"])
+            .clang_args(["-I.", "-idirafter", &asm, "-mcpu=v2", "-Wall", "-Wsign-compare", "-Werror"])
             .build_and_generate(out.join(format!("{object}.skel.rs")))
             .unwrap_or_else(|error| panic!("{error:#}"));
     }

@@ -4,7 +4,7 @@
 #include "members.h"
 #include "postgres.h"
 
-#define MILLISECOND 1000000ULL
+#define MILLISECOND 1000000LL
 #define WALK_BUDGET MILLISECOND
 #define INDEX_SIZE 256
 

@@ -34,7 +34,7 @@ int read_counters(struct bpf_iter__task *context)
 	if (wanted_postmaster)
 		find_postmaster(task);
 
-	__u32 tgid = task->tgid;
+	int tgid = task->tgid;
 	struct member *member = find_member(tgid);
 	if (member && member->started != task->start_boottime) {
 		bpf_map_delete_elem(&members, &tgid);

@@ -37,7 +37,7 @@ static __always_inline void sample_stack(struct member *member)
 		return;
 	/* Without credit the step is longer. It varies, so as not to fall in with a repeated statement. */
 	_Bool has_credit = credit(&member->stack_clock, bpf_ktime_get_ns(), STACK_BURST * STACK_PERIOD) > 0;
-	if (!has_credit && member->unsampled < (16 + member->stack_clock % 32) * MEGABYTE)
+	if (!has_credit && member->unsampled < (16 + member->stacks_sent % 32) * MEGABYTE)
 		return;
 
 	struct stack head = { .statement = member->statement.id };
@@ -45,7 +45,9 @@ static __always_inline void sample_stack(struct member *member)
 	if (!send_stack(&events, &head, user_registers(), wakeup(0)))
 		return;
 	member->unsampled = 0;
-	member->stack_clock += has_credit ? STACK_PERIOD : 1;
+	member->stacks_sent++;
+	if (has_credit)
+		member->stack_clock += STACK_PERIOD;
 }
 
 /* Up to here a CPU folds its share into the shared count at least every 256 kB. */
@@ -60,7 +62,10 @@ static __always_inline _Bool counts_have_moved(struct mm_struct *mm)
 	if (!rss_is_percpu() || possible_cpus > SMALL_BATCH_CPUS)
 		return 1;
 	__u64 counts = RSS_ROUGH(mm, RSS_ANON) + ((__u64)RSS_ROUGH(mm, RSS_SHMEM) << 32);
-	/* The size of the address space tells processes apart well enough: a clash costs only a lookup. */
+	/*
+	 * The size of the address space tells processes apart well enough. A clash costs a lookup, or,
+	 * where the counts are equal too, puts one off until they next move.
+	 */
 	__u64 *last = &last_counts[mm->total_vm % 1024];
 	if (*last == counts)
 		return 0;
@@ -78,14 +83,14 @@ int BPF_PROG(on_rss_change, struct mm_struct *mm, int counter)
 	if (!member || member->mm != (__u64)mm)
 		return 0;
 	/* A small vacuum allocates nothing, but it does touch shared buffers. */
-	if (counter != RSS_ANON && !member->is_autovacuum)
+	if (counter != RSS_ANON && !member->may_be_autovacuum)
 		return 0;
 
 	__u64 now = current_private(mm, member);
 	if (now > member->peak)
 		member->peak = now;
 	if (now < member->checked + CHECK_STEP && now + CHECK_STEP > member->checked &&
-	    !member->is_autovacuum)
+	    !member->may_be_autovacuum)
 		return 0;
 
 	follow_statement();

@@ -72,7 +72,7 @@ int BPF_PROG(on_signal_delivered, int signal, void *info, struct k_sigaction *ac
 SEC("tp_btf/sched_process_exit")
 int BPF_PROG(on_exit, struct task_struct *task)
 {
-	__u32 tgid = task->tgid;
+	int tgid = task->tgid;
 	struct member *member = task->pid == tgid ? find_member(tgid) : NULL;
 	if (!member)
 		return 0;

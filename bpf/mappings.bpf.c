@@ -45,7 +45,7 @@ static __always_inline void count_call(struct member *member, long number, void 
 	struct task_struct *task = current_task();
 	struct mm_struct *mm = BPF_CORE_READ(task, mm);
 	/* Another thread's call may still be under way, so only the main thread's are settled. */
-	_Bool main_thread = (__u32)bpf_get_current_pid_tgid() == current_tgid();
+	_Bool main_thread = (int)bpf_get_current_pid_tgid() == current_tgid();
 	_Bool allocates = 1;
 	long change;
 
@@ -79,7 +79,7 @@ static __always_inline void count_call(struct member *member, long number, void 
 			member->total_vm_before = BPF_CORE_READ(mm, total_vm);
 		}
 	}
-	if (member->is_autovacuum)
+	if (member->may_be_autovacuum)
 		follow_statement();
 }
 

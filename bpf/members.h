@@ -14,7 +14,7 @@ struct member {
 	__u64 checked; /* private bytes when the statement was last looked up */
 	long drift;    /* pages that other CPUs have not yet folded into the shared count */
 	__u32 drift_cpu;
-	__u32 is_autovacuum;
+	__u32 may_be_autovacuum; /* until its status entry says otherwise */
 
 	__u32 pid;
 	__u32 inner_pid;
@@ -25,6 +25,8 @@ struct member {
 	__u64 stack_clock; /* see credit() */
 	__u64 walk_clock;
 	__u64 previous_growth; /* of the last statement that was announced */
+	__u32 status_changes;  /* its change count, when it was last read */
+	__u32 stacks_sent;
 	__u32 looked_last;
 
 	struct statement statement;
@@ -52,12 +54,11 @@ struct {
 } events SEC(".maps");
 
 struct cluster cluster;
-__u32 postmaster_tgid;
+int postmaster_tgid;
 __u32 tracer_level;
 __u64 lost_events;
 
-/* Until its status entry says otherwise, a process is watched as closely as an autovacuum worker. */
-static const struct member blank_member = { .drift_cpu = -1, .is_autovacuum = 1 };
+static const struct member blank_member = { .drift_cpu = -1, .may_be_autovacuum = 1 };
 
 static __always_inline struct member *find_member(__u32 tgid)
 {

@@ -9,7 +9,7 @@
 
 /* Context walks may take this fraction of a backend's time, and save it up for this long. */
 #define WALK_SHARE 1000
-#define WALK_SAVINGS (4 * SECOND)
+#define WALK_SAVINGS (20 * SECOND)
 
 /*
  * A budget as a clock that runs behind the real one: spending moves it forward, and the time that
@@ -54,14 +54,16 @@ __noinline int follow_statement(void)
 	struct pg_status_head head;
 	struct pg_status_tail tail;
 	__u64 status = find_status(member);
-	if (READ_USER(head, status) || READ_USER(tail, status + STATUS_TAIL) || head.change_count % 2)
+	if (READ_USER(head, status) || head.change_count % 2 || head.change_count == member->status_changes ||
+	    READ_USER(tail, status + STATUS_TAIL))
 		return 0;
+	member->status_changes = head.change_count;
 
 	_Bool is_ours = head.pid == member->inner_pid;
 	_Bool running = is_ours && tail.state == cluster.state_running;
 	__u64 id = running ? head.query_start : 0;
 	if (is_ours)
-		member->is_autovacuum = head.kind == cluster.kind_autovacuum;
+		member->may_be_autovacuum = head.kind == cluster.kind_autovacuum;
 	/* A vacuum's last count stays in place after it has ended, until the next command starts. */
 	__u64 passes = tail.progress[PROGRESS_INDEX_PASSES];
 	if (member->statement.is_vacuum && !tail.command && tail.progress[PROGRESS_PHASE] == PHASE_FINAL_CLEANUP)
@@ -76,7 +78,7 @@ __noinline int follow_statement(void)
 		};
 		member->announced = member->failed = member->dsm = 0;
 		/* Every autovacuum run is of interest, whether or not it grows. */
-		member->next_mark = member->is_autovacuum ? 0 : MEGABYTE;
+		member->next_mark = member->may_be_autovacuum ? 0 : MEGABYTE;
 		read_usage(&member->usage_at_start);
 	}
 	if (tail.command == COMMAND_VACUUM)
@@ -96,8 +98,10 @@ static __always_inline void mark_high_water(struct member *member, enum slot slo
 	__s64 left = credit(&member->walk_clock, now, WALK_SAVINGS);
 	/* Where statements keep growing and freeing, what credit there is goes to their peaks. */
 	_Bool may_walk = left > WALK_SAVINGS / 2 || (left > 0 && grown >= member->previous_growth / 4 * 3);
-	if (member->announced && !may_walk)
+	if (member->announced && !may_walk) {
+		member->next_mark = grown + MEGABYTE;
 		return;
+	}
 	send_capture(slot, EVENT_GROWTH, 0, may_walk ? WALK_BUDGET : 0);
 	member->announced = 1;
 	if (may_walk) {

@@ -42,10 +42,6 @@ struct Part {
     baseline: Option<Vec<ContextTotal>>,
 }
 
-fn total(contexts: &[ContextTotal]) -> u64 {
-    contexts.iter().map(|context| context.total_bytes).sum()
-}
-
 impl Part {
     fn take_figures(&mut self, figures: &bpf::statement) {
         self.base = figures.base;
@@ -71,7 +67,7 @@ impl Part {
         self.baseline.get_or_insert_with(|| {
             contexts.iter().filter(|context| context.total_bytes < self.base).cloned().collect()
         });
-        if total(&contexts) >= total(&self.contexts) {
+        if ContextTotal::sum(&contexts) >= ContextTotal::sum(&self.contexts) {
             self.contexts = contexts;
         }
         self.grown_at_contexts = self.grown_at_contexts.max(private.unwrap_or(0).saturating_sub(self.base));

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    recording::{Statement, Work},
+    recording::{ContextTotal, Statement, Work},
     sql::normalise,
     text::Text,
     units::Time,
@@ -26,8 +26,19 @@ pub struct StatementGroup {
     pub milliseconds: u64,
     pub work: Work,
     pub most_index_passes: u64,
-    /// The run with the highest peak.
+    /// The run with the highest peak, with the fullest contexts of any run that came close to it.
     pub worst: Statement,
+}
+
+impl StatementGroup {
+    /// Of a statement that runs again and again, only some runs have their contexts walked.
+    fn take_fuller_contexts(&mut self, run: &Statement) {
+        let worst = &mut self.worst;
+        let is_close = run.peak_bytes >= worst.peak_bytes / 8 * 7;
+        if is_close && ContextTotal::sum(&run.contexts) > ContextTotal::sum(&worst.contexts) {
+            (worst.contexts, worst.holder) = (run.contexts.clone(), run.holder.clone());
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -60,7 +71,10 @@ impl StatementGroups {
         group.work = group.work.combine(&statement.work, u64::saturating_add);
         group.most_index_passes = group.most_index_passes.max(statement.work.index_passes);
         if statement.peak_bytes > group.worst.peak_bytes {
-            group.worst = statement.clone();
+            let displaced = std::mem::replace(&mut group.worst, statement.clone());
+            group.take_fuller_contexts(&displaced);
+        } else {
+            group.take_fuller_contexts(statement);
         }
 
         if self.0.len() > MOST_GROUPS + MOST_GROUPS / 2 {

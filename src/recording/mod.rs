@@ -4,6 +4,7 @@
 
 mod backend;
 mod cluster;
+mod contexts;
 mod event;
 mod file;
 mod growth;
@@ -18,6 +19,7 @@ use serde_with::skip_serializing_none;
 pub use self::{
     backend::*,
     cluster::*,
+    contexts::*,
     event::*,
     file::{create_private, create_private_directory, is_compressed},
     growth::*,

@@ -15,7 +15,11 @@ use nix::{
 use super::*;
 
 const POINT_SELECT: &str = "SELECT abalance FROM pgbench_accounts WHERE aid = :id";
-const SORT: &str = "SELECT count(*) FROM (SELECT filler FROM pgbench_accounts ORDER BY aid + 0 OFFSET 0) s";
+const SORT: &str =
+    "SELECT count(*) FROM (SELECT filler FROM pgbench_accounts ORDER BY hashint4(aid) OFFSET 0) s";
+/// The rows are in order already, so this does little but take memory and free it.
+const PRESORTED: &str =
+    "SELECT count(*) FROM (SELECT filler FROM pgbench_accounts ORDER BY aid + 0 OFFSET 0) s";
 const MD5: &str = "SELECT count(md5(g::text)) FROM generate_series(1, 20000) g";
 
 /// Keeps this process, and those that it starts, on one CPU.
@@ -95,13 +99,15 @@ impl Client {
 pub fn default_mode() {
     let _pinned = Pinned::new();
     let cluster = cluster(&Postgres::usual());
-    for (name, script) in [("point selects", POINT_SELECT), ("fault-heavy sort", SORT)] {
+    for (name, script) in
+        [("point selects", POINT_SELECT), ("fault-heavy sort", SORT), ("the same, presorted", PRESORTED)]
+    {
         // One backend for all rounds: each new one has a speed of its own.
         let mut client = Client::connect(&cluster);
         let mut round = |traced: bool| {
             let _recorder = traced.then(|| cluster.record(&[]));
             // Long enough to spend what a backend has saved up for samples.
-            client.repeat(script, 0.4);
+            client.repeat(script, if traced && script != POINT_SELECT { 3.0 } else { 0.4 });
             client.repeat(script, 1.0)
         };
         let ratios = Spread::of((0..20).map(|pair| match pair % 2 {
@@ -168,7 +174,7 @@ pub fn call_tracing() {
             };
             let ours =
                 || Some(trace(pid, &["--level", level, "--budget", "none", "--duration", "1min"]).child);
-            let rounds: Vec<[f64; 3]> = (0..5)
+            let rounds: Vec<[f64; 3]> = (0..if script == MD5 { 3 } else { 9 })
                 .map(|_| [time(&|| None), time(&ours), time(&|| Some(bpftrace(&cluster, level)))])
                 .collect();
             println!(
@@ -182,8 +188,11 @@ pub fn call_tracing() {
 
         let mut client = Client::connect(&cluster);
         let plain = client.repeat(POINT_SELECT, 1.0);
-        let running = trace(client.pid, &["--level", "palloc"]);
-        let lost = 4.0 * (1.0 - plain / client.repeat(POINT_SELECT, 4.0));
+        let (running, mut lost) = (trace(client.pid, &["--level", "palloc"]), 0.0);
+        while !running.has_output() {
+            let began = Instant::now();
+            lost += (1.0 - plain / client.repeat(POINT_SELECT, 0.01)) * began.elapsed().as_secs_f64();
+        }
         let covered =
             serde_json::from_str::<Value>(&running.output()).unwrap()["covered_seconds"].as_f64().unwrap();
         println!(

@@ -37,6 +37,26 @@ fn a_spike_between_two_ticks_is_caught_on_every_major() {
 }
 
 #[test]
+fn a_statement_that_runs_back_to_back_is_not_walked_every_time() {
+    // So that malloc gives back what each run took.
+    let cluster = Cluster::create(&Postgres::usual(), &["work_mem = 64MB"]);
+    let cluster = cluster.wrapped(r#"MALLOC_TRIM_THRESHOLD_=131072 exec "$@""#).started();
+    let recorder = cluster.record(&[]);
+    let _load = cluster.load(
+        1,
+        "SELECT count(*) FROM (SELECT generate_series(1, 100000) + 0.5 ORDER BY 1 OFFSET 0) s",
+        &[],
+    );
+    let walked = |statement: &Value| !statement.list("contexts").is_empty();
+    let report = recorder.wait_for("runs without a walk", |report| {
+        (report.list("statements").iter().filter(|run| !walked(run)).count() >= 20).then(|| report.clone())
+    });
+    assert!(report.list("statements").iter().any(walked));
+    let text = run(pgmemtrace(["report"]).arg(recorder.stop()));
+    assert!(text.contains("Caller tuples") || text.contains("TupleSort"), "{text}");
+}
+
+#[test]
 fn a_statement_that_only_refills_retained_memory_is_seen() {
     let cluster = Cluster::start(&[]);
     let mut session = cluster.session();

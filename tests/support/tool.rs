@@ -1,9 +1,12 @@
 use std::{
     ffi::OsStr,
     io::{BufRead, BufReader, Read},
+    os::fd::AsFd,
     path::{Path, PathBuf},
     process::{ChildStderr, Command, Stdio},
 };
+
+use nix::poll::{PollFd, PollFlags, poll};
 
 use super::*;
 
@@ -98,6 +101,11 @@ impl Running {
         let mut line = String::new();
         self.errors.read_line(&mut line).unwrap();
         line
+    }
+
+    pub fn has_output(&self) -> bool {
+        let output = self.child.0.stdout.as_ref().unwrap();
+        poll(&mut [PollFd::new(output.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1)
     }
 
     /// Waits for it to succeed, and returns its standard output.

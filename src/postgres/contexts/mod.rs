@@ -91,14 +91,12 @@ impl Walker<'_> {
             wasted += progress.count;
             outcome.map(|()| progress)
         })?;
+        let idents = self.idents(memory, &progress.tally);
         Ok(Walk {
             weight: progress.weight,
             highest_block: progress.highest_block.map(|(at, name)| (at, progress.tally.name(name).clone())),
             dynahash: progress.dynahash,
-            contexts: Contexts {
-                idents: self.idents(memory, &progress.tally),
-                tree: progress.tally.into_tree(),
-            },
+            contexts: Contexts::new(progress.tally.into_tree(), idents),
         })
     }
 
