@@ -19,6 +19,11 @@ fn steers_terminal(c: char) -> bool {
     reorders || c.is_control() && !is_line_space(c)
 }
 
+/// Whether it is all printable ASCII, as most text is. With no early exit, this is vectorised.
+fn is_plain(text: &str) -> bool {
+    text.bytes().fold(true, |plain, byte| plain & (b' '..=b'~').contains(&byte))
+}
+
 /// The bytes of a C string, up to its terminator if it has one.
 pub fn until_nul(bytes: &[u8]) -> &[u8] {
     &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
@@ -41,7 +46,7 @@ impl Text {
 
 impl From<&str> for Text {
     fn from(text: &str) -> Self {
-        if text.contains(steers_terminal) {
+        if !is_plain(text) && text.contains(steers_terminal) {
             Self(text.replace(steers_terminal, "\u{fffd}").into())
         } else {
             Self(text.into())
@@ -65,7 +70,7 @@ impl Deref for Text {
 
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.contains(is_line_space) {
+        if !is_plain(self) && self.contains(is_line_space) {
             f.pad(&itertools::join(self.split_ascii_whitespace(), " "))
         } else {
             f.pad(self)

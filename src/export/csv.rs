@@ -1,6 +1,9 @@
 //! One row for each backend at each tick in which it changed.
 
-use std::io::Write;
+use std::{
+    fmt::{self, Write as _},
+    io::Write,
+};
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -13,11 +16,11 @@ use crate::model::{
 /// A spreadsheet would run a cell that starts with one of these as a formula.
 const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
 
-fn cell(value: &Value) -> String {
+fn write_cell(value: &Value, cell: &mut String) -> fmt::Result {
     match value {
-        Value::Text(text) if text.trim_start().starts_with(FORMULA_STARTS) => format!("'{text}"),
-        Value::Text(text) => text.to_string(),
-        figure => crate::text::or_blank(figure.number()),
+        Value::Text(text) if text.trim_start().starts_with(FORMULA_STARTS) => write!(cell, "'{text}"),
+        Value::Text(text) => write!(cell, "{text}"),
+        figure => figure.number().map_or(Ok(()), |number| write!(cell, "{number}")),
     }
 }
 
@@ -25,7 +28,7 @@ pub fn write(reading: &Reading, out: impl Write) -> Result<()> {
     let columns = COLUMNS.iter().filter(|column| !column.name.is_empty()).collect_vec();
     let mut table = csv::Writer::from_writer(out);
     table.write_record(["time"].into_iter().chain(columns.iter().map(|column| column.name)))?;
-    let mut is_first = true;
+    let (mut is_first, mut cell) = (true, String::new());
     reading.fold(|model, tick, departed| {
         let (time, backends) = (tick.at.rfc3339(), &model.state.backends);
         let current = match std::mem::take(&mut is_first) {
@@ -39,7 +42,12 @@ pub fn write(reading: &Reading, out: impl Write) -> Result<()> {
         };
         for backend in departed.iter().chain(current) {
             table.write_field(&time)?;
-            table.write_record(columns.iter().map(|column| cell(&(column.value)(model, backend))))?;
+            for column in &columns {
+                cell.clear();
+                write_cell(&(column.value)(model, backend), &mut cell)?;
+                table.write_field(&cell)?;
+            }
+            table.write_record(None::<&str>)?;
         }
         Ok(())
     })?;

@@ -220,7 +220,7 @@ pub const COLUMNS: [Column; 22] = [
         }))
     }),
     column("top_context", "TOP CONTEXT", (18, 4), "The name whose contexts add up to the most", |_, b| {
-        Value::Text(b.context_totals().into_iter().next().map(|total| total.name).unwrap_or_default())
+        Value::Text(b.contexts.as_ref().and_then(|contexts| contexts.largest()).cloned().unwrap_or_default())
     }),
     column("kind", "KIND", (19, 15), "As backend_type in pg_stat_activity", |_, b| text(&b.session.kind)),
     column(

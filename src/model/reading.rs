@@ -4,6 +4,8 @@ use std::{
     io::{self, IsTerminal},
     ops::RangeInclusive,
     path::Path,
+    sync::mpsc,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -11,9 +13,11 @@ use anyhow::{Result, bail, ensure};
 
 use super::{Model, Past, State};
 use crate::{
-    recording::{Backend, Entry, Recording, Tick},
+    recording::{Backend, Cursor, Entry, Recording, Tick},
     units::{Moment, Time},
 };
+
+const BATCH: usize = 16;
 
 pub struct Reading {
     recording: Recording,
@@ -44,6 +48,42 @@ impl Drop for Progress {
     }
 }
 
+/// Passes `take` each entry up to the time `end`, while another thread parses the next ones.
+fn read_ahead(
+    cursor: &mut Cursor,
+    end: Time,
+    mut take: impl FnMut(&Entry<State>) -> Result<()>,
+) -> Result<()> {
+    thread::scope(|scope| {
+        let (parsed, batches) = mpsc::sync_channel(2);
+        // The allocator is much faster where the thread that took the memory frees it.
+        let (used, to_free) = mpsc::channel();
+        let parser = scope.spawn(move || {
+            let mut progress = Progress {
+                due: io::stderr().is_terminal().then(|| Instant::now() + Duration::from_millis(500)),
+                shown: false,
+            };
+            loop {
+                let entries = std::iter::from_fn(|| cursor.next().transpose());
+                let wanted =
+                    entries.take_while(|entry| !matches!(entry, Ok(Entry::Tick(tick)) if tick.at > end));
+                let batch: Vec<Entry<State>> = wanted.take(BATCH).collect::<Result<_>>()?;
+                let is_last = batch.len() < BATCH;
+                if parsed.send(batch).is_err() || is_last {
+                    return Ok(());
+                }
+                to_free.try_iter().for_each(drop);
+                progress.show(|| cursor.progress());
+            }
+        });
+        for batch in batches {
+            batch.iter().try_for_each(&mut take)?;
+            let _ = used.send(batch);
+        }
+        parser.join().expect("the parser does not panic")
+    })
+}
+
 impl Reading {
     pub fn open(path: &Path, from: Option<Moment>, to: Option<Moment>) -> Result<Self> {
         let recording = Recording::open(path)?;
@@ -68,16 +108,11 @@ impl Reading {
         mut visit: impl FnMut(&Model, &Tick, Vec<Backend>) -> Result<()>,
     ) -> Result<(Model, Vec<Time>)> {
         let mut cursor = self.recording.at(*self.times.start())?;
-        let mut progress = Progress {
-            due: io::stderr().is_terminal().then(|| Instant::now() + Duration::from_millis(500)),
-            shown: false,
-        };
         let (mut model, mut departed, mut has_begun) = (Model::default(), Vec::new(), false);
-        while let Some(entry) = cursor.next::<State>()? {
+        read_ahead(&mut cursor, *self.times.end(), |entry| {
             match entry {
-                Entry::State(header, state) => departed.extend(model.restore(state, header.at)),
-                Entry::Tick(tick) if tick.at > *self.times.end() => break,
-                Entry::Tick(tick) if tick.at < *self.times.start() => drop(model.apply(&tick)),
+                Entry::State(header, state) => departed.extend(model.restore(state.clone(), header.at)),
+                Entry::Tick(tick) if tick.at < *self.times.start() => drop(model.apply(tick)),
                 Entry::Tick(tick) => {
                     if !std::mem::replace(&mut has_begun, true) {
                         departed.clear();
@@ -85,13 +120,12 @@ impl Reading {
                         model.state.past =
                             Past { trends: std::mem::take(&mut model.state.past.trends), ..Past::default() };
                     }
-                    departed.extend(model.apply(&tick));
-                    visit(&model, &tick, std::mem::take(&mut departed))?;
+                    departed.extend(model.apply(tick));
+                    visit(&model, tick, std::mem::take(&mut departed))?;
                 }
             }
-            progress.show(|| cursor.progress());
-        }
-        drop(progress);
+            Ok(())
+        })?;
         ensure!(has_begun, "the recording has no tick between those times");
         for gap in &cursor.gaps {
             eprintln!(

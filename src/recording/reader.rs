@@ -210,6 +210,11 @@ enum Expects {
     Tick,
 }
 
+fn parse<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
+    // Checking the whole line is faster than letting each of its strings be checked.
+    serde_json::from_str(str::from_utf8(line).ok()?).ok()
+}
+
 pub struct Cursor {
     /// Those left to read, the current one last.
     parts: Vec<Part>,
@@ -280,25 +285,21 @@ impl Cursor {
                     self.gaps.dedup();
                     continue;
                 }
-                Expects::KnownState if self.line.starts_with(b"{") => Ok(None),
-                Expects::State(header) => {
-                    serde_json::from_slice(&self.line).map(|state| Some(Entry::State(header, state)))
-                }
-                Expects::Tick if memchr::memmem::find(&self.line, containing).is_none() => Ok(None),
-                Expects::Tick | Expects::KnownState => {
-                    serde_json::from_slice(&self.line).map(|tick: Tick| {
-                        self.last_tick = tick.at;
-                        Some(Entry::Tick(tick))
-                    })
-                }
+                Expects::KnownState if self.line.starts_with(b"{") => Some(None),
+                Expects::State(header) => parse(&self.line).map(|state| Some(Entry::State(header, state))),
+                Expects::Tick if memchr::memmem::find(&self.line, containing).is_none() => Some(None),
+                Expects::Tick | Expects::KnownState => parse(&self.line).map(|tick: Tick| {
+                    self.last_tick = tick.at;
+                    Some(Entry::Tick(tick))
+                }),
             };
-            self.expects = if parsed.is_ok() { Expects::Tick } else { Expects::Header };
+            self.expects = if parsed.is_some() { Expects::Tick } else { Expects::Header };
             match parsed {
-                Ok(None) => {}
-                Ok(entry) => return Ok(entry),
+                Some(None) => {}
+                Some(entry) => return Ok(entry),
                 // A last line without its end is being written, or was when the recorder died.
-                Err(_) if !self.line.ends_with(b"\n") => {}
-                Err(_) => self.gaps.push(self.last_tick),
+                None if !self.line.ends_with(b"\n") => {}
+                None => self.gaps.push(self.last_tick),
             }
         }
         Ok(None)
