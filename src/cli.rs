@@ -184,7 +184,7 @@ pub struct Watch {
 #[derive(Args)]
 #[command(group(ArgGroup::new("destination").args(["output", "dir", "listen"]).required(true).multiple(true)))]
 pub struct Record {
-    /// A new file, compressed if its name ends in .zst
+    /// A new file, compressed if its name ends in .zst; or - for standard output
     #[arg(short, long, value_name = "FILE", conflicts_with = "dir")]
     pub output: Option<PathBuf>,
     /// A directory of recordings, of which the oldest are thinned and then deleted

@@ -3,18 +3,19 @@
 use std::{
     env,
     fs::File,
-    io::Write,
+    io::{IsTerminal, Stdout, Write, stdout},
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{
     archive::Archive,
     collect::{Command, Feed, Options},
     model::{Model, State},
     recording::{Cause, Happening, Spool, Tick, Writer, create_private, is_compressed},
+    text::counted,
     units::Time,
 };
 
@@ -24,6 +25,7 @@ const BETWEEN_SAVES: Duration = Duration::from_secs(300);
 pub enum Output {
     File(PathBuf, Writer<File>),
     Directory(Archive),
+    Pipe(Writer<Stdout>),
 }
 
 impl Output {
@@ -31,10 +33,16 @@ impl Output {
         Ok(Self::File(path.to_owned(), Writer::new(create_private(path)?, is_compressed(path))))
     }
 
+    pub fn standard_output() -> Result<Self> {
+        ensure!(!stdout().is_terminal(), "-o - is for a pipe: give a file's name, or redirect the output");
+        Ok(Self::Pipe(Writer::new(stdout(), false)))
+    }
+
     pub fn path(&self) -> &Path {
         match self {
             Self::File(path, _) => path,
             Self::Directory(archive) => archive.path(),
+            Self::Pipe(_) => Path::new("standard output"),
         }
     }
 
@@ -42,6 +50,7 @@ impl Output {
         match self {
             Self::File(_, writer) => Ok(writer.write(tick, before)?),
             Self::Directory(archive) => archive.write(tick, before),
+            Self::Pipe(writer) => Ok(writer.write(tick, before)?),
         }
     }
 
@@ -49,6 +58,7 @@ impl Output {
         match self {
             Self::File(_, writer) => Ok(writer.end_segment().and_then(|()| writer.output().sync_all())?),
             Self::Directory(archive) => archive.close(),
+            Self::Pipe(_) => Ok(()),
         }
     }
 }
@@ -112,6 +122,8 @@ impl Live {
             let (count, was_failing) = self.unwritten;
             self.unwritten = (count + u64::from(written.is_err()), written.is_err());
             match written {
+                // A disk may have room again later, but a reader does not come back.
+                Err(error) if matches!(output, Output::Pipe(_)) => return Err(error),
                 Err(error) if !was_failing => self.notices.push(format!(
                     "Cannot write to {}: {error:#}. Tracing goes on.",
                     output.path().display()
@@ -180,7 +192,7 @@ impl Live {
             if self.unwritten.0 > 0 {
                 bail!(
                     "{} could not be written to {path}: make room there; the rest of it opens",
-                    crate::text::counted(self.unwritten.0, "tick")
+                    counted(self.unwritten.0, "tick")
                 );
             }
             closed.with_context(|| format!("cannot finish {path}"))?;

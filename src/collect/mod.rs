@@ -34,7 +34,7 @@ use crate::{
     calls::Terms,
     kernel::{Cgroups, Clock, CounterSet, Polling, Sampler, Tracer, cpu_time, read_host},
     process::Remote,
-    recording::{Cluster, Event, Happening, Pid, Shared, Tick, Trace},
+    recording::{Cluster, Event, Happening, Shared, Tick},
     sql::Literals,
     stacks::Stacks,
     target::{Postmaster, Target},
@@ -254,46 +254,6 @@ impl Collector {
             (Some(segment), None) => self.shared = Some(segment.describe()),
             (None, _) => {}
         }
-    }
-
-    fn start_trace(&mut self, terms: Terms, backend: Option<Pid>) {
-        if let Some(Run { attachment, .. }) = self.run.as_ref().filter(|_| self.cluster.up) {
-            let (inspector, postmaster) = (attachment.inspector.clone(), attachment.postmaster.pid);
-            self.tracing = Some(Tracing::start(terms, backend, inspector, postmaster, &self.processes));
-        }
-    }
-
-    fn take_trace(&mut self, summary: Result<Trace>) {
-        if !summary.as_ref().is_ok_and(|trace| trace.ended.is_none()) {
-            self.tracing = None;
-        }
-        match summary {
-            Ok(trace) => self.tick.trace = Some(trace),
-            Err(error) => {
-                self.announce(Happening::Notice(format!("Call tracing did not start: {error:#}").into()))
-            }
-        }
-    }
-
-    fn follow_trace(&mut self, closing: bool) {
-        if let Some(terms) = self.options.trace.take_if(|_| self.cluster.up) {
-            self.start_trace(terms, None);
-            // The first tick tells the user that tracing has begun, so it must have.
-            self.tracing
-                .as_ref()
-                .and_then(Tracing::next_summary)
-                .into_iter()
-                .for_each(|summary| self.take_trace(summary));
-        }
-        let Some(tracing) = &mut self.tracing else { return };
-        tracing.follow(&self.processes);
-        let summary = if closing {
-            tracing.stop();
-            std::iter::from_fn(|| tracing.next_summary()).last()
-        } else {
-            tracing.latest_summary()
-        };
-        summary.into_iter().for_each(|summary| self.take_trace(summary));
     }
 
     fn collect(&mut self, kind: TickKind) -> Result<Tick> {

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     postgres::temp_files,
-    recording::Pid,
+    recording::{Backend, Pid},
     units::{MB, Time},
 };
 
@@ -27,14 +27,20 @@ const REST: u32 = 20;
 /// A process that wakes without running a statement changes little.
 const BACKGROUND_PERIOD: Duration = Duration::from_secs(600);
 
+#[derive(Clone, Copy, PartialEq)]
+enum Found {
+    /// Between statements, after the one that began at this time if it had run any.
+    AtRest(Option<Time>),
+    Changing,
+}
+
 /// What the schedule remembers of a process's last inspection.
 #[derive(Clone, Copy)]
 pub struct Turn {
     at: Instant,
     private: u64,
     virtual_size: u64,
-    /// The statement that it had last run, unless it was running one.
-    after: Option<Option<Time>>,
+    found: Found,
     pub cost: Duration,
     /// It has run since.
     pub ran: bool,
@@ -43,7 +49,7 @@ pub struct Turn {
 impl Turn {
     /// Asks for another, after an inspection that found things torn.
     pub fn repeat(&mut self) {
-        (self.ran, self.after) = (true, None);
+        (self.ran, self.found) = (true, Found::Changing);
     }
 }
 
@@ -107,8 +113,8 @@ fn claim(process: &Tracked, at_start: bool) -> Option<Claim> {
     } else if changed {
         Some(Claim::Changed(Reverse(change)))
     } else {
-        let is_due =
-            turn.after != Some(process.now.activity.started) || turn.at.elapsed() > BACKGROUND_PERIOD;
+        let is_due = turn.found != Found::AtRest(process.now.activity.started)
+            || turn.at.elapsed() > BACKGROUND_PERIOD;
         is_due.then_some(Claim::Ran(Some(turn.at)))
     }
 }
@@ -146,13 +152,13 @@ impl Schedule {
     }
 
     fn inspect(&mut self, inspector: &Arc<Inspector>, process: &mut Tracked, claim: Claim) {
-        let counters = &process.now.counters;
+        let Backend { counters, activity, .. } = &process.now;
         let cost = process.turn.map_or(USUAL_COST, |turn| turn.cost);
         process.turn = Some(Turn {
             at: Instant::now(),
             private: counters.private(),
             virtual_size: counters.virtual_size,
-            after: (!process.now.activity.is_active()).then_some(process.now.activity.started),
+            found: if activity.is_active() { Found::Changing } else { Found::AtRest(activity.started) },
             cost,
             ran: false,
         });

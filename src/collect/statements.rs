@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::processes::Tracked;
 use crate::{
     kernel::bpf,
+    postgres::settings_from,
     recording::{Activity, ContextTotal, Holder, HolderKind, Pid, Settings, Statement, Work},
     text::Text,
     units::{MB, Time},
@@ -235,7 +236,7 @@ impl Statements {
             part.take_contexts(contexts, capture.private_if_walked());
         }
         self.take_progress(capture.header.pid, figures, Some(capture.usage.work()));
-        self.take_settings(capture.header.pid, crate::postgres::settings_from(capture.settings));
+        self.take_settings(capture.header.pid, settings_from(capture.settings));
     }
 
     pub fn take_progress(&mut self, pid: Pid, figures: &bpf::statement, work: Option<Work>) {

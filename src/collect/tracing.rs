@@ -10,10 +10,10 @@ use anyhow::Result;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
-use super::{Inspector, processes::Processes};
+use super::{Collector, Inspector, Run, processes::Processes};
 use crate::{
-    calls::{Terms, Window},
-    recording::{Pid, Trace},
+    calls::{MOST_BACKENDS, Terms, Window},
+    recording::{Happening, Pid, Trace},
 };
 
 const BETWEEN_SUMMARIES: Duration = Duration::from_secs(1);
@@ -37,7 +37,7 @@ fn candidates(processes: &Processes) -> impl Iterator<Item = Pid> {
 }
 
 impl Tracing {
-    pub fn start(
+    fn start(
         terms: Terms,
         backend: Option<Pid>,
         inspector: Arc<Inspector>,
@@ -80,10 +80,10 @@ impl Tracing {
         self.newcomers = None;
     }
 
-    pub fn follow(&mut self, processes: &Processes) {
+    fn follow(&mut self, processes: &Processes) {
         match (self.backend, &self.newcomers) {
             (Some(pid), _) if processes.get(pid).is_none() => self.stop(),
-            (None, Some(newcomers)) if self.offered.len() <= crate::calls::MOST_BACKENDS => {
+            (None, Some(newcomers)) if self.offered.len() <= MOST_BACKENDS => {
                 for pid in candidates(processes).filter(|pid| self.offered.insert(*pid)) {
                     let _ = newcomers.send(pid);
                 }
@@ -92,11 +92,53 @@ impl Tracing {
         }
     }
 
-    pub fn next_summary(&self) -> Option<Result<Trace>> {
+    fn next_summary(&self) -> Option<Result<Trace>> {
         self.summaries.recv().ok()
     }
 
-    pub fn latest_summary(&self) -> Option<Result<Trace>> {
+    fn latest_summary(&self) -> Option<Result<Trace>> {
         self.summaries.try_iter().last()
+    }
+}
+
+impl Collector {
+    pub(super) fn start_trace(&mut self, terms: Terms, backend: Option<Pid>) {
+        if let Some(Run { attachment, .. }) = self.run.as_ref().filter(|_| self.cluster.up) {
+            let (inspector, postmaster) = (attachment.inspector.clone(), attachment.postmaster.pid);
+            self.tracing = Some(Tracing::start(terms, backend, inspector, postmaster, &self.processes));
+        }
+    }
+
+    fn take_trace(&mut self, summary: Result<Trace>) {
+        if !summary.as_ref().is_ok_and(|trace| trace.ended.is_none()) {
+            self.tracing = None;
+        }
+        match summary {
+            Ok(trace) => self.tick.trace = Some(trace),
+            Err(error) => {
+                self.announce(Happening::Notice(format!("Call tracing did not start: {error:#}").into()))
+            }
+        }
+    }
+
+    pub(super) fn follow_trace(&mut self, closing: bool) {
+        if let Some(terms) = self.options.trace.take_if(|_| self.cluster.up) {
+            self.start_trace(terms, None);
+            // The first tick tells the user that tracing has begun, so it must have.
+            self.tracing
+                .as_ref()
+                .and_then(Tracing::next_summary)
+                .into_iter()
+                .for_each(|summary| self.take_trace(summary));
+        }
+        let Some(tracing) = &mut self.tracing else { return };
+        tracing.follow(&self.processes);
+        let summary = if closing {
+            tracing.stop();
+            std::iter::from_fn(|| tracing.next_summary()).last()
+        } else {
+            tracing.latest_summary()
+        };
+        summary.into_iter().for_each(|summary| self.take_trace(summary));
     }
 }

@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use nix::{
     sys::signal::{Signal, kill, killpg},
     unistd::Pid,
@@ -36,7 +37,7 @@ fn find_programs() -> Option<PathBuf> {
     let packaged = |parent: &str| {
         let entries =
             fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.path().join("bin"));
-        itertools::Itertools::sorted(entries).rev()
+        entries.sorted().rev()
     };
     let path = env::var_os("PATH").unwrap_or_default();
     let mut places = env::split_paths(&path).chain(packaged("/usr/lib/postgresql")).chain(packaged("/usr"));

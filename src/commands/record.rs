@@ -18,7 +18,7 @@ use crate::{
     kernel::privileges,
     live::{Live, Output},
     present::{cluster::title, events::Item},
-    recording::{Happening, Tick},
+    recording::{Happening, Tick, create_private_directory},
     sleep_until_any,
     target::{DataId, Postmaster, Target, postmasters},
     text::counted,
@@ -153,11 +153,13 @@ pub fn run(arguments: &Record) -> Result<()> {
         let (places, stop) = (places.join(" and "), watch::Sender::new(()));
         let mut running = HashMap::new();
         if arguments.all {
-            arguments.dir.as_deref().map(crate::recording::create_private_directory).transpose()?;
+            arguments.dir.as_deref().map(create_private_directory).transpose()?;
             start_new_clusters(arguments, metrics.as_ref(), &stop, &mut running).await;
             say(&format!("recording to {places}: {}, and any that start", counted(running.len(), "cluster")));
         } else {
-            let file = arguments.output.as_deref().map(Output::file);
+            let file = arguments.output.as_deref().map(|path| {
+                if path == Path::new("-") { Output::standard_output() } else { Output::file(path) }
+            });
             let output = file
                 .or_else(|| arguments.dir.as_deref().map(|directory| archive(arguments, directory)))
                 .transpose()?;

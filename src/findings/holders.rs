@@ -12,7 +12,7 @@ use super::{
 use crate::{
     model::{Model, StatementGroup},
     recording::{Backend, ContextTotal, HolderKind, Pid, Settings, Statement},
-    text::{Text, clip, counted},
+    text::{Text, clip, counted, or_blank},
     units::{MB, setting, size},
 };
 
@@ -57,7 +57,7 @@ impl Holding {
     fn units(&self) -> u64 {
         let count = |context: &ContextTotal| context.count;
         let own = self.contexts.iter().find(|context| Some(&&*context.name) == self.family.names.first());
-        own.or(self.contexts.first()).map_or(1, count)
+        own.or(self.contexts.first()).map_or(1, count).max(1)
     }
 
     fn allowed_each(&self) -> Option<u64> {
@@ -188,7 +188,7 @@ fn describe(model: &Model, holdings: &[Holding], peak: bool) -> Option<Finding> 
         (Some(each), Some(name)) if overrun => {
             format!(
                 ", {} times the limit ({name} is {})",
-                largest.touched / largest.allowed().unwrap_or(each),
+                largest.touched / largest.allowed().unwrap_or(each).max(1),
                 setting(each)
             )
         }
@@ -269,9 +269,8 @@ pub(super) fn find(model: &Model, groups: &[StatementGroup]) -> Vec<Finding> {
         let holding = Holding::in_statement(&group.worst)?;
         let family = holding.family;
         let mut finding = describe(model, &[holding], true)?;
-        finding
-            .evidence
-            .insert(0, format!("At {}, the largest of {}", group.worst.started, counted(group.runs, "run")));
+        let of_many = or_blank((group.runs > 1).then(|| format!(", the largest of {} runs", group.runs)));
+        finding.evidence.insert(0, format!("At {}{of_many}", group.worst.started));
         // What outlasts the statement is still there to be seen, and says more.
         let left = group.worst.left_bytes.unwrap_or(0);
         finding.is_context =

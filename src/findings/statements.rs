@@ -9,7 +9,7 @@ use crate::{
     model::{Model, StatementGroup},
     recording::{Pid, Session},
     text::{Text, counted},
-    units::{setting, size, span},
+    units::{GB, setting, size, span},
 };
 
 fn dynamic_shared_memory(model: &Model, pid: Pid, bytes: u64, query: Option<Text>) -> Option<Finding> {
@@ -60,13 +60,13 @@ fn spill(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
             .into_iter()
             .collect(),
         statements: statement.query.iter().cloned().collect(),
-        remedy: if 4 * needed < model.state.host.limit.headroom() {
+        remedy: if needed <= GB && 4 * needed < model.state.host.limit.headroom() {
             format!(
                 "A spill is safe, and often no slower. If this one is slow, try SET LOCAL {name} = '{}' for it alone, and compare.",
                 setting(needed)
             )
         } else {
-            "Leave it: a spill is safe, and there is not the memory to avoid this one.".to_owned()
+            "Leave it: a spill is safe, and avoiding this one would take too much memory.".to_owned()
         },
         is_context: true,
         ..Finding::default()

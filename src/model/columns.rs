@@ -105,7 +105,9 @@ fn part(backend: &Backend, part: fn(&Ledger) -> u64) -> Value {
     let Some(ledger) = &backend.ledger else { return Value::Unknown };
     let is_stale = backend.traits.unreadable.is_some()
         || ledger.total.abs_diff(backend.counters.private()) > ledger.total / 5 + (1 << 20);
-    if is_stale { Value::Estimate(part(ledger)) } else { Value::Bytes(part(ledger)) }
+    // The two were read at different times, and no part is more than the whole.
+    let bytes = part(ledger).min(backend.counters.private());
+    if is_stale { Value::Estimate(bytes) } else { Value::Bytes(bytes) }
 }
 
 fn rate(model: &Model, backend: &Backend, count: fn(&Counters) -> u64) -> u64 {

@@ -145,6 +145,7 @@ impl Arrangement {
                 row.members.iter().filter(|backend| backend.activity.is_active()).count(),
                 "active statement",
             ),
+            _ if self.group == Some(at) && row.label.as_deref() == Some("") => "(none)".to_owned(),
             "user" if row.under_leader => " └ worker".to_owned(),
             "state" => match merged(model, row.members.iter().copied(), at).show() {
                 state if state.starts_with("idle in") => "idle tx".to_owned(),

@@ -5,10 +5,16 @@ use itertools::Itertools;
 use super::{Block, CHART_STEPS, Column, Document, Table, Tone, bar};
 use crate::{
     model::{ClusterLedger, Model, Moment, WINDOW},
-    recording::Session,
-    text::counted,
+    recording::{Cluster, Session},
+    text::{counted, or_blank},
     units::{setting, signed_size, size, span},
 };
+
+/// "PostgreSQL 17.4", and its `cluster_name` if it has one.
+pub fn names(cluster: &Cluster) -> impl Iterator<Item = String> {
+    let product = format!("PostgreSQL {}", cluster.version.as_deref().unwrap_or("of unknown version"));
+    [product].into_iter().chain(cluster.name.as_ref().map(ToString::to_string))
+}
 
 /// "PostgreSQL 17.4  pid 812  214 backends".
 pub fn title(model: &Model) -> String {
@@ -19,13 +25,8 @@ pub fn title(model: &Model) -> String {
     let inner = model.state.backends.get(&pid).and_then(|postmaster| postmaster.born.inner_pid);
     let backends =
         model.state.backends.values().filter(|backend| !backend.session.is(Session::POSTMASTER)).count();
-    let facts = [
-        Some(format!("PostgreSQL {}", cluster.version.as_deref().unwrap_or("of unknown version"))),
-        cluster.name.as_ref().map(ToString::to_string),
-        Some(inner.map_or_else(|| format!("pid {pid}"), |inner| format!("pid {pid} ({inner} inside)"))),
-        Some(counted(backends, "backend")),
-    ];
-    facts.into_iter().flatten().join("  ")
+    let pid = inner.map_or_else(|| format!("pid {pid}"), |inner| format!("pid {pid} ({inner} inside)"));
+    names(cluster).chain([pid, counted(backends, "backend")]).join("  ")
 }
 
 /// "cgroup 11.2 GB / 16.0 GB".
@@ -91,7 +92,7 @@ fn shared_memory(model: &Model, document: &mut Document) {
     document.heading("Shared memory");
     let holders = state.segment_holders().into_iter().take(3).map(|(pid, bytes)| {
         let query = state.backends.get(&pid).and_then(|backend| backend.activity.query.as_ref());
-        ("  held by", Some(format!("{pid}, {}: {}", size(bytes), crate::text::or_blank(query))))
+        ("  held by", Some(format!("{pid}, {}: {}", size(bytes), or_blank(query))))
     });
     let facts = [
         (

@@ -8,11 +8,11 @@ use super::{Column, Document, Table, Tone};
 use crate::{
     findings::catalog::{UNLISTED, family_of},
     model::{
-        Model, WINDOW,
+        Inspected, Model, WINDOW,
         columns::{SPARK_STEPS, sparkline},
     },
     recording::{Backend, ContextTotal, Contexts, Node},
-    text::Text,
+    text::{Text, or_blank},
     units::{KB, signed_size, size, size_or_unknown},
 };
 
@@ -25,7 +25,7 @@ fn over_time(model: &Model, backends: &[&Backend], name: &Text) -> (i64, Vec<Opt
     let (mut growth, mut sums) = (0, vec![None; SPARK_STEPS]);
     let now = model.state.at;
     for series in backends.iter().filter_map(|backend| Some(&model.history.trail(backend.pid)?.inspected)) {
-        let bytes = |seen: &crate::model::Inspected| {
+        let bytes = |seen: &Inspected| {
             seen.largest.iter().find(|(known, _)| known == name).map_or(0, |(_, bytes)| *bytes)
         };
         if let Some(((_, first), last)) = series.from(now - WINDOW).zip(series.at(now)) {
@@ -136,12 +136,7 @@ pub fn document(model: &Model, name: &Text) -> Document {
         model.state.backends.values().map(|backend| (held(backend), backend)).filter(|(bytes, _)| *bytes > 0);
     let rows = holders.sorted_by_key(|(bytes, _)| Reverse(*bytes)).take(30).map(|(bytes, backend)| {
         let doing = backend.activity.query.as_ref().or(backend.session.kind.as_ref());
-        [
-            backend.pid.to_string(),
-            size(bytes),
-            crate::text::or_blank(backend.session.user.as_ref()),
-            crate::text::or_blank(doing),
-        ]
+        [backend.pid.to_string(), size(bytes), or_blank(backend.session.user.as_ref()), or_blank(doing)]
     });
     let columns = [
         Column::figure("PID", 0),

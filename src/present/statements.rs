@@ -54,15 +54,16 @@ pub fn table(groups: &[StatementGroup]) -> Table {
     Table::new(columns, rows)
 }
 
-fn work(work: &Work) -> String {
-    format!(
-        "{} buffers read, {} dirtied, {} of WAL with {}, {} of temporary files",
-        work.buffers_read,
-        work.buffers_dirtied,
-        size(work.wal_bytes),
-        counted(work.full_page_images, "full-page image"),
-        size(work.temp_bytes)
-    )
+fn work(work: &Work) -> Option<String> {
+    let parts = [
+        (work.buffers_read, format!("{} read", counted(work.buffers_read, "buffer"))),
+        (work.buffers_dirtied, format!("{} dirtied", counted(work.buffers_dirtied, "buffer"))),
+        (work.wal_bytes, format!("{} of WAL", size(work.wal_bytes))),
+        (work.full_page_images, counted(work.full_page_images, "full-page image")),
+        (work.temp_bytes, format!("{} of temporary files", size(work.temp_bytes))),
+    ];
+    let done = parts.into_iter().filter(|(amount, _)| *amount > 0).map(|(_, text)| text).join(", ");
+    Some(done).filter(|done| !done.is_empty())
 }
 
 pub fn document(group: &StatementGroup) -> Document {
@@ -71,7 +72,7 @@ pub fn document(group: &StatementGroup) -> Document {
     document.heading(format!("Statement: {}, on average {}", counted(group.runs, "run"), mean_time(group)));
     document.facts([
         ("Text", Some(group.text.to_string())),
-        ("All runs", (group.runs > 1).then(|| work(&group.work))),
+        ("All runs", work(&group.work).filter(|_| group.runs > 1)),
     ]);
     document.heading(format!("The largest, in backend {} at {}", worst.pid, worst.started));
     let libraries =
@@ -94,7 +95,7 @@ pub fn document(group: &StatementGroup) -> Document {
         ("Left behind", worst.left_bytes.map(size)),
         ("Took", worst.ended.map(|ended| span(ended.since(worst.started)))),
         ("Libraries", Some(libraries).filter(|libraries| !libraries.is_empty())),
-        ("Work", Some(work(&worst.work))),
+        ("Work", work(&worst.work)),
         ("Index passes", (worst.work.index_passes > 0).then(|| worst.work.index_passes.to_string())),
         ("Settings", worst.settings.as_ref().map(settings_line)),
     ]);

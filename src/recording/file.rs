@@ -8,7 +8,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::Uid;
 
 pub fn is_compressed(path: &Path) -> bool {
@@ -25,6 +25,8 @@ fn give_to_caller(file: &File) {
 
 /// Creates a file that only the user who called sudo can read. It never replaces another.
 pub fn create_private(path: &Path) -> Result<File> {
+    ensure!(path != Path::new("-"), "only `record -o -` writes to standard output: give a file's name");
+    ensure!(!path.is_dir(), "{} is a directory: give a file's name, or use `record --dir`", path.display());
     let file = match File::options().write(true).create_new(true).mode(0o600).open(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             bail!("{} already exists: choose another name, or remove it first", path.display())

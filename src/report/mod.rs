@@ -3,6 +3,8 @@
 mod baseline;
 pub mod html;
 pub mod json;
+#[cfg(test)]
+mod tests;
 pub mod text;
 
 use std::cmp::Reverse;

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::{Comparison, Report};
 use crate::{
     findings::{Finding, Severity},
-    model::Model,
+    model::{Model, columns::position},
     present::{
         self, Block, Document, Tone,
         backends::{Arrangement, all_columns, still_columns},
@@ -20,13 +20,9 @@ const MOST_ROWS: usize = 15;
 
 pub fn title(model: &Model) -> String {
     let cluster = &model.state.cluster;
-    let facts = [
-        Some(format!("PostgreSQL {}", cluster.version.as_deref().unwrap_or("of unknown version"))),
-        cluster.name.as_ref().map(ToString::to_string),
-        cluster.port.map(|port| format!("port {port}")),
-        cluster.pid.map(|pid| format!("pid {pid}")),
-    ];
-    facts.into_iter().flatten().join(", ")
+    let places =
+        [cluster.port.map(|port| format!("port {port}")), cluster.pid.map(|pid| format!("pid {pid}"))];
+    present::cluster::names(cluster).chain(places.into_iter().flatten()).join(", ")
 }
 
 /// The title and the findings.
@@ -68,8 +64,7 @@ pub fn details(report: &Report) -> Document {
         present::statements::table(&groups[..groups.len().min(MOST_ROWS)]),
     );
 
-    let by_peak =
-        Arrangement { sort: crate::model::columns::position("peak_private_bytes"), ..Arrangement::default() };
+    let by_peak = Arrangement { sort: position("peak_private_bytes"), ..Arrangement::default() };
     let rows = by_peak.rows(model, report.backends().into_iter().take(MOST_ROWS));
     document.table("The largest backends, as last seen", by_peak.table(model, &rows, &still_columns()));
 

@@ -31,16 +31,19 @@ pub enum Target {
     Known(DataId),
 }
 
+const WHERE_PIDS_ARE: &str =
+    "`pgmemtrace snapshot` lists a server's pids, which differ from those inside a container";
+
 fn data_id(directory: &Path) -> std::io::Result<DataId> {
     fs::metadata(directory).map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
 fn cluster_of(pid: Pid) -> Result<Postmaster> {
     let stat = Process::new(pid as i32).and_then(|process| process.stat());
-    let stat = stat.ok().with_context(|| format!("there is no process {pid}: try --pid-of postmaster"))?;
+    let stat = stat.ok().with_context(|| format!("there is no process {pid}: {WHERE_PIDS_ARE}"))?;
     Postmaster::at(pid).or_else(|| Postmaster::at(stat.ppid as Pid)).with_context(|| {
         format!(
-            "process {pid} ({}) is not part of a PostgreSQL server: try --pid-of postmaster",
+            "process {pid} ({}) is not part of a PostgreSQL server: {WHERE_PIDS_ARE}",
             Text::from(stat.comm)
         )
     })

@@ -83,10 +83,10 @@ fn bar(model: &Model, width: usize) -> Line<'static> {
         ('░', Color::DarkGray, ledger.cache),
         ('·', Color::DarkGray, ledger.limit),
     ];
-    let (mut bytes, mut drawn) = (0, 0);
+    let (mut bytes, mut drawn) = (0.0, 0);
     let spans = parts.map(|(shade, colour, part)| {
-        bytes += part;
-        let end = ((bytes as f64 / ledger.limit.max(1) as f64 * cells as f64).round() as usize).min(cells);
+        bytes += part as f64;
+        let end = ((bytes / ledger.limit.max(1) as f64 * cells as f64).round() as usize).min(cells);
         shade.to_string().repeat(end - std::mem::replace(&mut drawn, end)).fg(colour)
     });
     Line::from_iter([usage.into()].into_iter().chain(spans).chain([Span::from(outlook)]))

@@ -31,6 +31,11 @@ pub fn document() -> Document {
         Tone::Plain,
         "█ shared memory   ▓ private memory and page tables   ▒ not PostgreSQL   ░ page cache   · free",
     );
+    document.heading("Stacks");
+    document.text(
+        Tone::Plain,
+        "postgres+0x47c300 is a static function. The server's debug symbols, if installed, give its name.",
+    );
     document.heading("Columns, as many as fit");
     document.facts(COLUMNS.iter().map(|column| (column.title, Some(column.help.to_owned()))));
     document.text(Tone::Faint, "? is unknown, ~ is an estimate or out of date, and a blank is zero.");

@@ -143,8 +143,9 @@ impl App {
             };
             tokio::select! {
                 advanced = next_tick => {
-                    advanced?;
-                    let notice = self.live.as_mut().and_then(|live| live.take_notices().pop());
+                    let ended = advanced?.trace.and_then(|trace| trace.ended);
+                    let ended = ended.map(|reason| format!("The trace has ended: {reason}."));
+                    let notice = self.live.as_mut().and_then(|live| live.take_notices().pop()).or(ended);
                     self.screen.message = notice.or(self.screen.message.take());
                 }
                 () = crate::sleep_until_any(self.next_step) => {

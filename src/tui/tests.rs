@@ -1,17 +1,13 @@
 //! Every view of a real recording, and of that recording damaged.
 
-use std::sync::LazyLock;
-
-use proptest::{prelude::*, sample::Index};
+use proptest::prelude::*;
 use ratatui::{
     backend::TestBackend,
     crossterm::event::{KeyCode, KeyEvent},
 };
 
 use super::*;
-
-const VERSION_1: &[u8] = include_bytes!("../../tests/recordings/version-1.jsonl.zst");
-static PLAIN: LazyLock<Vec<u8>> = LazyLock::new(|| zstd::decode_all(VERSION_1).unwrap());
+use crate::testing::{VERSION_1, corruptions, seeded_and_slow};
 
 fn open(bytes: Vec<u8>, seconds_in: u64) -> Result<App> {
     let player = Player::open(Recording::in_memory(bytes)?, |range| {
@@ -65,7 +61,7 @@ fn a_time_looks_the_same_however_it_was_reached() {
 }
 
 proptest! {
-    #![proptest_config(crate::testing::seeded_and_slow())]
+    #![proptest_config(seeded_and_slow())]
 
     #[test]
     fn any_keys_at_any_size(keys in "[1-7jkhlsSrgm/?\r\x1ba ]{0,30}", columns in 1..130u16, rows in 1..40u16) {
@@ -73,21 +69,10 @@ proptest! {
         prop_assert_eq!(screen.lines().count(), usize::from(rows));
     }
 
-    /// Digits for digits, mostly, since that still parses and so reaches the model and the views.
     #[test]
-    fn a_corrupt_recording_is_refused_or_drawn(
-        compressed: bool,
-        changes in prop::collection::vec((any::<Index>(), prop_oneof![9 => b'0'..=b'9', 1 => any::<u8>()]), 1..300),
-        cut: Option<Index>,
-    ) {
-        let mut bytes = if compressed { VERSION_1.to_vec() } else { PLAIN.clone() };
-        for (place, byte) in changes.iter().take(if compressed { 2 } else { 300 }) {
-            let old = place.get_mut(&mut bytes);
-            *old = if compressed || old.is_ascii_digit() { *byte } else { *old };
-        }
-        bytes.truncate(cut.map_or(usize::MAX, |cut| cut.index(bytes.len())));
-        match open(bytes, 3600) {
-            Ok(mut app) => prop_assert!(press(&mut app, "\r2\r3\r456\r7Nn", (80, 24)).contains("pgmemtrace")),
+    fn a_corrupt_recording_is_refused_or_drawn(corruption in corruptions()) {
+        match open(corruption.apply(), 3600) {
+            Ok(mut app) => prop_assert!(press(&mut app, "\r2\r3\r4mmm56\rj\r7Nn", (80, 24)).contains("pgmemtrace")),
             Err(error) => prop_assert!(error.to_string().contains("recording"), "{error}"),
         }
     }

@@ -164,6 +164,9 @@ impl FromStr for Moment {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
+        if text.eq_ignore_ascii_case("now") {
+            return Ok(Self::At(Time::now()));
+        }
         if let Some(duration) = text.strip_suffix("ago") {
             return Ok(Self::At(Time::now() - super::parse_duration(duration)?));
         }
@@ -182,7 +185,7 @@ impl FromStr for Moment {
                 local.map(|instant| Self::At(Time(instant))).map_err(|error| error.to_string())
             };
         }
-        ["%H:%M:%S%.f", "%H:%M"]
+        ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%I %p"]
             .iter()
             .find_map(|format| civil::Time::strptime(format, text).ok())
             .map(Self::Clock)
@@ -207,6 +210,9 @@ mod tests {
             assert_eq!(typed.parse(), Ok(expected), "{typed}");
         }
         assert!("2026-01-05 13:03:22 XYZ".parse::<Moment>().unwrap_err().contains("XYZ is unknown"));
+        for typed in ["4pm", "4 PM", "4:00pm", "04:00:00 pm"] {
+            assert_eq!(typed.parse::<Moment>(), "16:00".parse(), "{typed}");
+        }
         assert!("teatime".parse::<Moment>().is_err());
     }
 

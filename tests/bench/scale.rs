@@ -61,7 +61,7 @@ pub fn backends(count: u32) {
             Guard::spawn(Command::new(unpacked("atop")).env("ATOPACCT", "").arg("-w").arg(&raw_log).arg("1"));
         let top = Guard::spawn(Command::new("top").args(["-b", "-d", "1"]).stdout(Stdio::null()));
         // Every backend is inspected once at the start, which is not what a tick costs.
-        pause(3000 + 4 * u64::from(count));
+        pause(3000 + 16 * u64::from(count));
         let figures =
             || [cpu_time(recorder.running.pid()), cpu_time(top.0.id()), size(&recorder.path), size(&raw_log)];
         let periods: Vec<[f64; 4]> = (0..if count > 1000 { 2 } else { 3 })

@@ -137,6 +137,18 @@ fn a_killed_recorder_leaves_all_that_it_had_seen_and_no_file_is_replaced() {
     );
 }
 
+#[test]
+fn a_recording_goes_through_a_pipe_and_ends_with_its_reader() {
+    let cluster = Cluster::start(&[]);
+    let (tool, data) = (binary(), cluster.data.display());
+    let record = format!("set -o pipefail; {} record -D {data} --interval 50ms -o -", tool.display());
+    let piped = shell(&format!("{record} --duration 200ms | {} report - --format json", tool.display()));
+    assert_eq!(serde_json::from_str::<Value>(&piped).unwrap()["cluster"]["pid"], cluster.pid);
+    assert_eq!(shell(&format!("{record} | head -n 1 | jq .pgmemtrace")), "1\n");
+    assert!(refusal(&mut cluster.tool(&["--record", "-"])).contains("only `record -o -`"));
+    assert!(refusal(&mut cluster.tool(&["record", "-o", "."])).contains("is a directory"));
+}
+
 fn names_in(directory: &Path) -> Vec<String> {
     let mut names: Vec<String> = fs::read_dir(directory)
         .unwrap()
