@@ -15,6 +15,7 @@ struct cluster {
 	__u64 status_array;
 	__u64 status_index; /* &MyProcNumber, or &MyBackendId before 17 */
 	__u64 start_timestamp;
+	__u64 is_exiting;
 	__u64 port;
 	__u64 proc;
 	__u64 buffer_usage;

@@ -60,6 +60,10 @@ static __always_inline void count_call(struct member *member, long number, void 
 		change = -SYSCALL_ARG2(registers);
 		if (member->dsm)
 			member->nondata_vm_before = nondata_pages(mm);
+		/* Since 15, an exiting backend unmaps its statistics before it gives up its status entry. */
+		__u8 is_exiting;
+		if (main_thread && !READ_USER(is_exiting, cluster.is_exiting) && is_exiting)
+			last_look(member, SLOT_MAPPING);
 	} else {
 		__u64 flags = SYSCALL_ARG4(registers) & (MAP_SHARED | MAP_FIXED | MAP_ANONYMOUS);
 		change = SYSCALL_ARG2(registers);

@@ -121,6 +121,7 @@ impl Attachment {
             status_index,
             first_status_index,
             start_timestamp: server.address("MyStartTimestamp"),
+            is_exiting: server.address("proc_exit_inprogress"),
             port: trusted(server.address("MyProcPort")),
             port_database: layout.port_database as u32,
             proc: trusted(server.address("MyProc")),

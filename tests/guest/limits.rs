@@ -100,6 +100,50 @@ fn page_cache_raises_no_alarm_and_real_growth_does() {
     assert!(session.receive().unwrap_err().contains("canceling statement"));
 }
 
+/// A file system with a page cache: the guest's own files are all in memory.
+struct Disk;
+
+impl Disk {
+    fn mount() -> Self {
+        only_in_a_guest();
+        shell(
+            r#"modprobe -d "$PGMEMTRACE_GUEST" -a crc32c_generic ext4; mkfs.ext4 -qF -O ^has_journal /dev/vda 600M
+               mkdir -p /run/disk; mount /dev/vda /run/disk; install -d -o nobody /run/disk/space"#,
+        );
+        Self
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        shell("umount -l /run/disk");
+    }
+}
+
+#[test]
+fn shared_buffers_that_crowd_the_page_cache_out_send_temporary_data_to_storage() {
+    let (_disk, cgroup) = (Disk::mount(), Cgroup::new("crowded", 192));
+    let cluster = cgroup.cluster(&["shared_buffers = 150MB", "temp_buffers = 4MB"]);
+    let mut session = cluster.session();
+    session.sql("CREATE TABLESPACE disk LOCATION '/run/disk/space'");
+    for (kind, name, pages) in [("UNLOGGED", "hot", 19_500), ("TEMPORARY", "scratch", 8000)] {
+        session.sql(&format!(
+            "CREATE {kind} TABLE {name} (pad text) WITH (fillfactor = 10) TABLESPACE disk;
+             INSERT INTO {name} SELECT lpad('', 900) FROM generate_series(1, {pages})"
+        ));
+    }
+    let recorder = cluster.record(&[]);
+    let from_storage = |pid: u32| procfs::process::Process::new(pid as i32).unwrap().io().unwrap().read_bytes;
+    let before = from_storage(session.pid);
+    session.send("DO $$ BEGIN LOOP PERFORM count(*) FROM scratch; END LOOP; END $$");
+    let (on_disk, too_large) = recorder.wait_for("both findings", |report| {
+        report.finding("temp-data-on-disk").cloned().zip(report.finding("shared-buffers-too-large").cloned())
+    });
+    assert!(from_storage(session.pid) > before + MB);
+    assert_eq!(on_disk["pids"][0], session.pid);
+    assert!(too_large.text("remedy").contains("shared_buffers = 48MB"), "{too_large:#}");
+}
+
 #[test]
 fn huge_pages_save_what_was_predicted() {
     only_in_a_guest();

@@ -81,8 +81,9 @@ fn five_hundred_short_connections_are_all_recorded() {
             .iter()
             .all(|backend| backend["user"] == "postgres" && backend.number("peak_private_bytes") > MB)
     );
-    // The next connection may take a status entry over before the last has quite exited.
-    assert!(backends.iter().filter(|backend| backend["query"] == "SELECT 41 + 1").count() > 250);
+    // Before 15, the next connection may take a status entry over before the last is seen to exit.
+    let with_statement = backends.iter().filter(|backend| backend["query"] == "SELECT 41 + 1").count();
+    assert!(with_statement >= if cluster.postgres.major >= 15 { 500 } else { 250 }, "{with_statement}");
 }
 
 #[test]
