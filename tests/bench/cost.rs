@@ -41,14 +41,26 @@ impl Drop for Pinned {
 }
 
 /// On its own copies of libc and postgres: this bpftrace would probe every process that maps them.
-fn cluster(postgres: &Postgres) -> Cluster {
+fn cluster(postgres: &Postgres, wrapper: &str) -> Cluster {
     let cluster = Cluster::create(
         postgres,
         &["shared_buffers = 128MB", "work_mem = 64MB", "max_parallel_workers_per_gather = 0"],
     );
-    let cluster = cluster.on_own_binary("postgres").on_own_libc().started();
+    let cluster = cluster.wrapped(wrapper).on_own_binary("postgres").on_own_libc().started();
     run(cluster.client("pgbench").args(["-iq"]));
     cluster
+}
+
+#[derive(Default)]
+struct Runs {
+    count: u32,
+    microseconds: f64,
+}
+
+impl Runs {
+    fn each(&self) -> f64 {
+        self.microseconds / f64::from(self.count)
+    }
 }
 
 /// Just enough of the protocol to send simple queries, so that the client adds next to nothing.
@@ -67,15 +79,22 @@ impl Client {
         client
     }
 
-    /// Microseconds for each run of `sql`, over at least `seconds`.
-    fn repeat(&mut self, sql: &str, seconds: f64) -> f64 {
-        let (began, mut runs) = (Instant::now(), 0u32);
+    /// Runs `sql` for at least `seconds`.
+    fn add_runs(&mut self, sql: &str, seconds: f64, runs: &mut Runs) {
+        let began = Instant::now();
         while began.elapsed() < Duration::from_secs_f64(seconds) {
-            let id = runs.wrapping_mul(7919) % 100_000;
+            let id = runs.count.wrapping_mul(7919) % 100_000;
             self.exchange(b"Q", (sql.replace(":id", &id.to_string()) + "\0").as_bytes());
-            runs += 1;
+            runs.count += 1;
         }
-        began.elapsed().as_secs_f64() * 1e6 / f64::from(runs)
+        runs.microseconds += began.elapsed().as_secs_f64() * 1e6;
+    }
+
+    /// Microseconds for each run.
+    fn repeat(&mut self, sql: &str, seconds: f64) -> f64 {
+        let mut runs = Runs::default();
+        self.add_runs(sql, seconds, &mut runs);
+        runs.each()
     }
 
     fn exchange(&mut self, kind: &[u8], body: &[u8]) {
@@ -96,21 +115,42 @@ impl Client {
     }
 }
 
+/// The time that `script` takes, over the time that it takes the yardstick, in slices that alternate.
+/// All of the tracer's CPU time counts against the former.
+fn relative_time([client, yardstick]: &mut [Client; 2], script: &str, tracer: Option<u32>) -> f64 {
+    let tracers_time = || tracer.map_or(0.0, cpu_time) * 1e3;
+    let (mut measured, mut reference) = (Runs::default(), Runs::default());
+    for _ in 0..20 {
+        client.add_runs(script, 0.05, &mut measured);
+        let before = tracers_time();
+        yardstick.add_runs(script, 0.05, &mut reference);
+        let intruded = tracers_time() - before;
+        measured.microseconds += intruded;
+        reference.microseconds -= intruded;
+    }
+    measured.each() / reference.each()
+}
+
 pub fn default_mode() {
     let _pinned = Pinned::new();
-    let cluster = cluster(&Postgres::usual());
+    // A shared machine's speed drifts by more than is to be measured, and a second cluster shows how. It is
+    // not traced and never gives memory back, so it takes no page faults and meets none of the hooks.
+    let keeps_memory = r#"MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_MAX_=0 exec "$@""#;
+    let [traced, yardstick] =
+        [r#"exec "$@""#, keeps_memory].map(|wrapper| cluster(&Postgres::usual(), wrapper));
     for (name, script) in
         [("point selects", POINT_SELECT), ("fault-heavy sort", SORT), ("the same, presorted", PRESORTED)]
     {
-        // One backend for all rounds: each new one has a speed of its own.
-        let mut client = Client::connect(&cluster);
-        let mut round = |traced: bool| {
-            let _recorder = traced.then(|| cluster.record(&[]));
+        // The same backends for all rounds: each new one has a speed of its own.
+        let mut clients = [&traced, &yardstick].map(Client::connect);
+        let mut round = |is_traced: bool| {
+            let recorder = is_traced.then(|| traced.record(&[]));
+            clients[1].repeat(script, 0.1);
             // Long enough to spend what a backend has saved up for samples.
-            client.repeat(script, if traced && script != POINT_SELECT { 3.0 } else { 0.4 });
-            client.repeat(script, 1.0)
+            clients[0].repeat(script, if script == POINT_SELECT { 0.3 } else { 3.0 });
+            relative_time(&mut clients, script, recorder.as_ref().map(|recorder| recorder.running.pid()))
         };
-        let ratios = Spread::of((0..20).map(|pair| match pair % 2 {
+        let ratios = Spread::of((0..11).map(|pair| match pair % 2 {
             0 => round(true) / round(false),
             _ => 1.0 / round(false) * round(true),
         }));
@@ -158,7 +198,7 @@ fn bpftrace(cluster: &Cluster, level: &str) -> Guard {
 pub fn call_tracing() {
     let _pinned = Pinned::new();
     for (postgres, is_usual) in Postgres::usual_and_newest().iter().zip([true, false]) {
-        let cluster = cluster(postgres);
+        let cluster = cluster(postgres, r#"exec "$@""#);
         let cases = [
             ("malloc", "point selects", POINT_SELECT),
             ("malloc", "md5", MD5),
