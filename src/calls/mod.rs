@@ -67,8 +67,8 @@ fn check_pressure(postmaster: Pid) -> Result<()> {
     let stalled = limit.pressure.unwrap_or(0.0);
     ensure!(
         stalled < 10.0 && limit.headroom() > (limit.bytes / 20).min(256 * MB),
-        "the {} is under memory pressure ({} left, stalled {stalled:.0}% of the time), and attaching probes could stall \
-         it further: try again once it has eased",
+        "the {} is under memory pressure ({} left, stalled {stalled:.0}% of the time), and attaching probes \
+         could stall it further: try again once it has eased",
         limit.name(),
         size(limit.headroom()),
     );
@@ -109,9 +109,11 @@ impl Window {
         uprobes.define_sites(&plan.probes.iter().map(|probe| probe.site(costs.of(probe))).collect_vec())?;
 
         let notes = [
-            (!plan.missing.is_empty()).then(|| format!("Not traced, for want of a symbol: {}", plan.missing.join(", "))),
+            (!plan.missing.is_empty())
+                .then(|| format!("Not traced, for want of a symbol: {}", plan.missing.join(", "))),
             (costs.returning.is_none() && terms.level == Level::Malloc).then(|| {
-                "What is outstanding is unknown: on this kernel, return probes kill processes under seccomp".to_owned()
+                "What is outstanding is unknown: on this kernel, return probes kill processes under seccomp"
+                    .to_owned()
             }),
         ];
         let mut window = Self {

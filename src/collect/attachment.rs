@@ -143,15 +143,20 @@ impl Attachment {
         let gaps = [
             (!server.layout.is_trusted()).then(|| {
                 format!(
-                    "States, query ids, parallel leaders and statement peaks are missing: this is not a stock PostgreSQL {}",
+                    "States, query ids, parallel leaders and statement peaks are missing: this is not a \
+                     stock PostgreSQL {}",
                     Layout::supported()
                 )
             }),
-            (self.shared.is_some() && self.statuses.is_none())
-                .then(|| "Applications and statements are missing: the status array failed its checks".to_owned()),
+            (self.shared.is_some() && self.statuses.is_none()).then(|| {
+                "Applications and statements are missing: the status array failed its checks".to_owned()
+            }),
             untracked.then(|| "Statements are missing: track_activities is off".to_owned()),
             allocator.books.is_none().then(|| {
-                format!("Retained memory is an estimate, by difference: the books of {} cannot be read", allocator.name)
+                format!(
+                    "Retained memory is an estimate, by difference: the books of {} cannot be read",
+                    allocator.name
+                )
             }),
         ];
         gaps.into_iter().flatten().map(Text::from).collect()

@@ -101,7 +101,10 @@ impl Collector {
             Err("--no-bpf".into())
         };
         let missing = tracer.as_ref().err().map(|reason| {
-            format!("Short-lived backends, peaks between ticks, stacks and the state at a death are missing without BPF: {reason}")
+            format!(
+                "Short-lived backends, peaks between ticks, stacks and the state at a death are missing \
+                 without BPF: {reason}"
+            )
         });
         let watched = Watched::new(options.counters, clock.now());
         let mut collector = Self {

@@ -95,8 +95,9 @@ fn retention(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
     Some(Finding {
         evidence,
         statements: causes.filter_map(|worst| worst.query.clone()).take(3).collect(),
-        remedy: "It is no leak: the same backend will reuse it. Reconnecting returns it, and DISCARD ALL does not. Recycle pooled \
-                 connections sooner, or run such statements in a connection of their own."
+        remedy: "It is no leak: the same backend will reuse it. Reconnecting returns it, and DISCARD ALL \
+                 does not. Recycle pooled connections sooner, or run such statements in a connection of \
+                 their own."
             .to_owned(),
         // While a statement runs, freed memory is about to be used again.
         is_context: largest.activity.is_active(),
@@ -104,10 +105,12 @@ fn retention(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
     })
 }
 
-const JIT_REMEDY: &str = "SET jit = off for this statement or role, or raise jit_above_cost and jit_inline_above_cost. Compiling takes \
-                          memory for each expression in each partition, and no setting limits it. Reconnecting frees what stays.";
-const LIBRARY_REMEDY: &str = "No setting limits what a library allocates for itself. Give it smaller inputs, and reconnect to free what \
-                              stays. `pgmemtrace trace --backend PID` shows what is outstanding, by stack.";
+const JIT_REMEDY: &str = "SET jit = off for this statement or role, or raise jit_above_cost and \
+                          jit_inline_above_cost. Compiling takes memory for each expression in each \
+                          partition, and no setting limits it. Reconnecting frees what stays.";
+const LIBRARY_REMEDY: &str = "No setting limits what a library allocates for itself. Give it smaller \
+                              inputs, and reconnect to free what stays. `pgmemtrace trace --backend PID` \
+                              shows what is outstanding, by stack.";
 
 fn outside_contexts(model: &Model, jit: bool) -> Option<Finding> {
     let other = |backend: &Backend| {
@@ -224,7 +227,8 @@ fn leak(model: &Model) -> Option<Finding> {
         .flatten()
         .collect(),
         remedy: format!(
-            "Have the pooler replace connections before they grow large: server_lifetime in PgBouncer, or the pool's maximum lifetime. {}",
+            "Have the pooler replace connections before they grow large: server_lifetime in PgBouncer, or \
+             the pool's maximum lifetime. {}",
             grown.map_or(LIBRARY_REMEDY, |(_, name)| family_of(&name).remedy)
         ),
         ..ranking.finding(model, "slow-leak", summary)
@@ -238,8 +242,15 @@ fn swapped(model: &Model) -> Option<Finding> {
     let summary =
         format!("{} of {} is in swap, where RSS does not show it", size(ranking.bytes), who(&ranking.pids));
     Some(Finding {
-        evidence: vec![format!("Backend {} has {} of private memory, and {} of it is resident", largest.pid, size(largest.counters.private()), size(largest.counters.anon))],
-        remedy: "It comes back, slowly, when the backend next needs it. Reconnect these backends, and deal with what made them large.".to_owned(),
+        evidence: vec![format!(
+            "Backend {} has {} of private memory, and {} of it is resident",
+            largest.pid,
+            size(largest.counters.private()),
+            size(largest.counters.anon)
+        )],
+        remedy: "It comes back, slowly, when the backend next needs it. Reconnect these backends, and deal \
+                 with what made them large."
+            .to_owned(),
         is_context: true,
         ..ranking.finding(model, "swapped", summary)
     })
@@ -265,13 +276,27 @@ fn temporary_data_on_disk(model: &Model) -> Option<Finding> {
     Some(Finding {
         id: "temp-data-on-disk",
         severity: Severity::warning_if(ranking.bytes >= 10 * MB && limit.cache < limit.bytes / 4),
-        summary: format!("{} with temporary data read {}/s from storage, not from the page cache", counted(ranking.pids.len(), "backend"), size(ranking.bytes)),
+        summary: format!(
+            "{} with temporary data read {}/s from storage, not from the page cache",
+            counted(ranking.pids.len(), "backend"),
+            size(ranking.bytes)
+        ),
         evidence: vec![
-            format!("Backend {} has {} of temporary files, and temp_buffers is {}", largest.pid, size(largest.counters.temp_files), largest.traits.settings.map_or_else(|| "unknown".to_owned(), |settings| setting(settings.temp_buffers))),
+            format!(
+                "Backend {} has {} of temporary files, and temp_buffers is {}",
+                largest.pid,
+                size(largest.counters.temp_files),
+                largest
+                    .traits
+                    .settings
+                    .map_or_else(|| "unknown".to_owned(), |settings| setting(settings.temp_buffers))
+            ),
             format!("The page cache has {}", size(limit.cache)),
         ],
         statements: largest.activity.query.iter().cloned().collect(),
-        remedy: "Make the temporary data smaller, or leave the page cache more room. Raising temp_buffers or work_mem helps only if the memory is free.".to_owned(),
+        remedy: "Make the temporary data smaller, or leave the page cache more room. Raising temp_buffers \
+                 or work_mem helps only if the memory is free."
+            .to_owned(),
         bytes: largest.counters.temp_files,
         pids: ranking.pids,
         is_context: true,

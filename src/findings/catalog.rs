@@ -67,7 +67,8 @@ pub const SORTS: Family = Family {
     holds: "sorts",
     bound: Bound::WorkMem,
     lifetime: Lifetime::Statement,
-    remedy: "work_mem applies to each sort in each process, not to the statement. An index in the order wanted removes a sort altogether.",
+    remedy: "work_mem applies to each sort in each process, not to the statement. An index in the order \
+             wanted removes a sort altogether.",
 };
 
 pub const HASHES: Family = Family {
@@ -86,8 +87,9 @@ pub const HASHES: Family = Family {
     holds: "hash tables",
     bound: Bound::HashMem,
     lifetime: Lifetime::Statement,
-    remedy: "A hash join cannot split rows that share one key, and other hash tables cannot spill at all. Run ANALYZE on the \
-             statement's tables, so that the planner sees their size and skew; or SET enable_hashjoin = off for it.",
+    remedy: "A hash join cannot split rows that share one key, and other hash tables cannot spill at all. \
+             Run ANALYZE on the statement's tables, so that the planner sees their size and skew; or SET \
+             enable_hashjoin = off for it.",
 };
 
 pub const MAINTENANCE: Family = Family {
@@ -103,7 +105,8 @@ pub const MAINTENANCE: Family = Family {
     holds: "index builds and vacuums",
     bound: Bound::Maintenance,
     lifetime: Lifetime::Statement,
-    remedy: "Each one that runs has its own allowance. More than it touches buys nothing, and a GIN build can be slower with more.",
+    remedy: "Each one that runs has its own allowance. More than it touches buys nothing, and a GIN build \
+             can be slower with more.",
 };
 
 pub const VARIABLES: Family = Family {
@@ -119,7 +122,8 @@ pub const VARIABLES: Family = Family {
     holds: "the variables and results of functions",
     bound: Bound::None,
     lifetime: Lifetime::Statement,
-    remedy: "Keep large sets in a table or loop over a cursor, instead of building arrays or strings in a function.",
+    remedy: "Keep large sets in a table or loop over a cursor, instead of building arrays or strings in a \
+             function.",
 };
 
 pub const TEMP_BUFFERS: Family = Family {
@@ -128,8 +132,8 @@ pub const TEMP_BUFFERS: Family = Family {
     holds: "buffers for temporary tables",
     bound: Bound::TempBuffers,
     lifetime: Lifetime::Session,
-    remedy: "They outlive the temporary tables and DISCARD ALL: only reconnecting frees them. Lower temp_buffers, and let the page \
-             cache hold the rest.",
+    remedy: "They outlive the temporary tables and DISCARD ALL: only reconnecting frees them. Lower \
+             temp_buffers, and let the page cache hold the rest.",
 };
 
 /// Any other name.
@@ -139,8 +143,8 @@ pub const UNLISTED: Family = Family {
     holds: "contexts",
     bound: Bound::None,
     lifetime: Lifetime::Session,
-    remedy: "This is not a context that is known to grow. If it outlives its statement, reconnecting frees it; and if it belongs to \
-             an extension, its authors will want to hear.",
+    remedy: "This is not a context that is known to grow. If it outlives its statement, reconnecting frees \
+             it; and if it belongs to an extension, its authors will want to hear.",
 };
 
 pub const FAMILIES: [&Family; 13] = [
@@ -161,8 +165,8 @@ pub const FAMILIES: [&Family; 13] = [
         holds: "aggregate state and the values of expressions",
         bound: Bound::None,
         lifetime: Lifetime::Statement,
-        remedy: "json_agg, array_agg and string_agg build their whole result in memory, whatever work_mem is. Return rows and \
-                 assemble them in the client, or aggregate one page at a time.",
+        remedy: "json_agg, array_agg and string_agg build their whole result in memory, whatever work_mem \
+                 is. Return rows and assemble them in the client, or aggregate one page at a time.",
     },
     &Family {
         id: "executor-state",
@@ -177,8 +181,9 @@ pub const FAMILIES: [&Family; 13] = [
         holds: "running plans, their stored rows and open cursors",
         bound: Bound::None,
         lifetime: Lifetime::Statement,
-        remedy: "Each CTE, set-returning function and Materialize node stores up to work_mem here, and each partition and hash \
-                 batch adds to it. Lower work_mem for the statement, let it prune partitions, and close cursors.",
+        remedy: "Each CTE, set-returning function and Materialize node stores up to work_mem here, and each \
+                 partition and hash batch adds to it. Lower work_mem for the statement, let it prune \
+                 partitions, and close cursors.",
     },
     &Family {
         id: "planner",
@@ -186,7 +191,8 @@ pub const FAMILIES: [&Family; 13] = [
         holds: "the parsing and planning of statements",
         bound: Bound::None,
         lifetime: Lifetime::Statement,
-        remedy: "Send long lists as one array parameter, or by COPY. Join fewer partitions, or turn partitionwise planning off.",
+        remedy: "Send long lists as one array parameter, or by COPY. Join fewer partitions, or turn \
+                 partitionwise planning off.",
     },
     &Family {
         id: "prepared-statements",
@@ -201,8 +207,9 @@ pub const FAMILIES: [&Family; 13] = [
         holds: "prepared statements and their plans",
         bound: Bound::None,
         lifetime: Lifetime::Session,
-        remedy: "Nothing evicts them. Pass values as parameters, and cap the driver's statement cache or PgBouncer's \
-                 max_prepared_statements. DEALLOCATE ALL frees them for reuse; reconnecting returns the memory.",
+        remedy: "Nothing evicts them. Pass values as parameters, and cap the driver's statement cache or \
+                 PgBouncer's max_prepared_statements. DEALLOCATE ALL frees them for reuse; reconnecting \
+                 returns the memory.",
     },
     &Family {
         id: "catalog-cache",
@@ -223,8 +230,8 @@ pub const FAMILIES: [&Family; 13] = [
         holds: "the catalog entries of every table and index touched",
         bound: Bound::None,
         lifetime: Lifetime::Session,
-        remedy: "Nothing evicts them, not even DISCARD ALL. Recycle connections sooner (server_lifetime in PgBouncer, or the \
-                 pool's maximum lifetime), or give each group of tables its own pool.",
+        remedy: "Nothing evicts them, not even DISCARD ALL. Recycle connections sooner (server_lifetime in \
+                 PgBouncer, or the pool's maximum lifetime), or give each group of tables its own pool.",
     },
     &Family {
         id: "trigger-queue",
@@ -232,7 +239,8 @@ pub const FAMILIES: [&Family; 13] = [
         holds: "pending AFTER triggers and foreign key checks",
         bound: Bound::None,
         lifetime: Lifetime::Transaction,
-        remedy: "Each changed row queues an event. Change fewer rows in one statement, or add the constraint after the load.",
+        remedy: "Each changed row queues an event. Change fewer rows in one statement, or add the \
+                 constraint after the load.",
     },
     &Family {
         id: "transaction-state",
@@ -256,8 +264,8 @@ pub const FAMILIES: [&Family; 13] = [
         holds: "transactions that are being decoded",
         bound: Bound::Decoding,
         lifetime: Lifetime::Transaction,
-        remedy: "Each walsender holds changes until their commit. Lower logical_decoding_work_mem so that it spills sooner, turn on \
-                 streaming in the subscription, or write smaller transactions.",
+        remedy: "Each walsender holds changes until their commit. Lower logical_decoding_work_mem so that \
+                 it spills sooner, turn on streaming in the subscription, or write smaller transactions.",
     },
 ];
 

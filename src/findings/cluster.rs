@@ -42,18 +42,26 @@ fn page_tables(model: &Model) -> Option<Finding> {
     let (saving, pages) = model.huge_page_saving().zip(model.huge_pages_needed())?;
     let fell_back = state.cluster.configuration.is_some_and(|configuration| configuration.wants_huge_pages);
     let remedy = format!(
-        "Set vm.nr_hugepages = {pages} and huge_pages = on, then restart. Or pool connections: each one pays for the buffers that it touches."
+        "Set vm.nr_hugepages = {pages} and huge_pages = on, then restart. Or pool connections: each one \
+         pays for the buffers that it touches."
     );
     if saving < LARGE / 2 {
         // Small servers do without huge pages, and rightly.
-        return (fell_back && (state.host.huge_total > 0 || state.shared.size >= 2048 * MB)).then(|| Finding {
-            id: "huge-pages-fell-back",
-            bytes: saving,
-            summary: format!("huge_pages = try fell back to ordinary pages: the cluster needs {} of huge pages, and {} are set aside", size(state.shared.size), size(state.host.huge_total)),
-            remedy,
-            saves_bytes: Some(saving),
-            is_context: true,
-            ..Finding::default()
+        return (fell_back && (state.host.huge_total > 0 || state.shared.size >= 2048 * MB)).then(|| {
+            Finding {
+                id: "huge-pages-fell-back",
+                bytes: saving,
+                summary: format!(
+                    "huge_pages = try fell back to ordinary pages: the cluster needs {} of huge pages, and \
+                     {} are set aside",
+                    size(state.shared.size),
+                    size(state.host.huge_total)
+                ),
+                remedy,
+                saves_bytes: Some(saving),
+                is_context: true,
+                ..Finding::default()
+            }
         });
     }
     let largest =
@@ -123,9 +131,15 @@ fn shared_buffers(model: &Model) -> Option<Finding> {
     (60 * reads > configured && cold >= 50 && 4 * configured < limit.bytes).then(|| Finding {
         id: "shared-buffers-too-small",
         bytes: configured,
-        summary: format!("The working set does not fit in shared_buffers ({}): backends read {}/s from files", setting(configured), size(reads)),
+        summary: format!(
+            "The working set does not fit in shared_buffers ({}): backends read {}/s from files",
+            setting(configured),
+            size(reads)
+        ),
         evidence: vec![format!("Every sampled buffer is in use, and {cold}% have a usage count below 2")],
-        remedy: "Try twice the shared_buffers, up to a quarter of the memory, and judge it with `report --baseline`.".to_owned(),
+        remedy: "Try twice the shared_buffers, up to a quarter of the memory, and judge it with `report \
+                 --baseline`."
+            .to_owned(),
         is_context: true,
         ..Finding::default()
     })
@@ -139,8 +153,15 @@ fn thrashing(model: &Model) -> Option<Finding> {
         id: "thrashing",
         severity: Severity::Warning,
         bytes: limit.swap_used,
-        summary: format!("The {} is thrashing: tasks wait for memory {stalled:.0}% of the time, and {}/s comes back from swap", limit.name(), size(swapped_in)),
-        remedy: "End the largest holder, or run fewer statements at once. More swap only makes it last longer.".to_owned(),
+        summary: format!(
+            "The {} is thrashing: tasks wait for memory {stalled:.0}% of the time, and {}/s comes back from \
+             swap",
+            limit.name(),
+            size(swapped_in)
+        ),
+        remedy: "End the largest holder, or run fewer statements at once. More swap only makes it last \
+                 longer."
+            .to_owned(),
         is_context: true,
         ..Finding::default()
     })
@@ -207,16 +228,26 @@ fn worst_case(model: &Model) -> Option<Finding> {
     let limit = format!("the {}'s {}", state.host.limit.name(), size(ledger.limit));
     Some(Finding {
         id: "worst-case",
-        summary: format!("These settings allow {} against {limit}; the most seen was {}", size(worst), size(state.past.peak.1.total())),
+        summary: format!(
+            "These settings allow {} against {limit}; the most seen was {}",
+            size(worst),
+            size(state.past.peak.1.total())
+        ),
         evidence: vec![format!(
-            "That is {} of shared memory and maintenance, and {processes} connections and workers, each with one sort, one hash table, its temp_buffers and its page tables",
+            "That is {} of shared memory and maintenance, and {processes} connections and workers, each \
+             with one sort, one hash table, its temp_buffers and its page tables",
             size(fixed)
         )],
         remedy: match safe {
-            0 => "No work_mem is safe here: lower shared_buffers, maintenance_work_mem or the number of connections.".to_owned(),
+            0 => "No work_mem is safe here: lower shared_buffers, maintenance_work_mem or the number of \
+                  connections."
+                .to_owned(),
             _ => format!(
-                "With {} at once, as seen, work_mem is safe up to {} (it is {}), allowing two sorts and two hash tables each and a fifth to spare. That is a ceiling, and no reason to raise it.",
-                counted(busy, "statement"), setting(safe), setting(settings.work_mem)
+                "With {} at once, as seen, work_mem is safe up to {} (it is {}), allowing two sorts and two \
+                 hash tables each and a fifth to spare. That is a ceiling, and no reason to raise it.",
+                counted(busy, "statement"),
+                setting(safe),
+                setting(settings.work_mem)
             ),
         },
         is_context: true,

@@ -152,7 +152,8 @@ fn remedy(holdings: &[Holding], bytes: u64, overrun: bool) -> (String, Option<u6
         (Bound::HashMem, Some(settings)) => {
             let work_mem = ((lower as f64 / settings.hash_mem_multiplier) as u64 / MB).max(1) * MB;
             format!(
-                "Each hash table in each process has its own allowance. With work_mem = {}, they would go in batches.",
+                "Each hash table in each process has its own allowance. With work_mem = {}, they would go \
+                 in batches.",
                 setting(work_mem)
             )
         }
@@ -221,8 +222,12 @@ fn describe(model: &Model, holdings: &[Holding], peak: bool) -> Option<Finding> 
         ));
         if largest.query.as_ref().is_some_and(|query| query.to_lowercase().contains("vacuum")) {
             evidence.push(match model.state.cluster.major() {
-                Some(17..) => "Since 17, vacuum allocates as it finds dead rows, and may use more than 1 GB".to_owned(),
-                _ => "Before 17, vacuum allocates all at once, up to 1 GB, and touches 6 bytes for each dead row".to_owned(),
+                Some(17..) => {
+                    "Since 17, vacuum allocates as it finds dead rows, and may use more than 1 GB".to_owned()
+                }
+                _ => "Before 17, vacuum allocates all at once, up to 1 GB, and touches 6 bytes for each \
+                      dead row"
+                    .to_owned(),
             });
         }
     }

@@ -17,7 +17,8 @@ fn remedy_for(state: &LastState) -> &'static str {
     match state.contexts.first().filter(|top| 3 * top.total_bytes >= state.counters.private()) {
         Some(top) => family_of(&top.name).remedy,
         None => {
-            "Most of its memory was outside contexts: retained by the allocator, or in JIT or a library. The other findings say which."
+            "Most of its memory was outside contexts: retained by the allocator, or in JIT or a library. The \
+             other findings say which."
         }
     }
 }
@@ -106,7 +107,8 @@ impl PostMortem {
             (Cause::Killed, _) => (
                 "killed",
                 self.headline(),
-                "This was not the kernel's OOM killer. SIGKILL restarts the whole cluster: use pg_terminate_backend instead, and have any OOM daemon spare PostgreSQL.",
+                "This was not the kernel's OOM killer. SIGKILL restarts the whole cluster: use \
+                 pg_terminate_backend instead, and have any OOM daemon spare PostgreSQL.",
             ),
             (Cause::Crash, _) => (
                 "crash",

@@ -21,11 +21,20 @@ fn dynamic_shared_memory(model: &Model, pid: Pid, bytes: u64, query: Option<Text
         severity: Severity::warning_if(bytes >= LARGE || crowds),
         pids: vec![pid],
         bytes,
-        summary: format!("A parallel statement in backend {pid} took {} of dynamic shared memory, which is in no context", size(bytes)),
-        evidence: room.map(|(total, free)| format!("It lies in /dev/shm, which holds {} and has {} free", size(total), size(free))).into_iter().collect(),
+        summary: format!(
+            "A parallel statement in backend {pid} took {} of dynamic shared memory, which is in no context",
+            size(bytes)
+        ),
+        evidence: room
+            .map(|(total, free)| {
+                format!("It lies in /dev/shm, which holds {} and has {} free", size(total), size(free))
+            })
+            .into_iter()
+            .collect(),
         statements: query.into_iter().collect(),
-        remedy: "A parallel hash join shares work_mem x hash_mem_multiplier from each of its processes. Lower work_mem for it, or SET \
-                 enable_parallel_hash = off. When /dev/shm is full the statement fails: Docker gives it 64 MB unless --shm-size says more."
+        remedy: "A parallel hash join shares work_mem x hash_mem_multiplier from each of its processes. \
+                 Lower work_mem for it, or SET enable_parallel_hash = off. When /dev/shm is full the \
+                 statement fails: Docker gives it 64 MB unless --shm-size says more."
             .to_owned(),
         saves_bytes: Some(bytes),
         ends_with_statement: true,
@@ -62,7 +71,8 @@ fn spill(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
         statements: statement.query.iter().cloned().collect(),
         remedy: if needed <= GB && 4 * needed < model.state.host.limit.headroom() {
             format!(
-                "A spill is safe, and often no slower. If this one is slow, try SET LOCAL {name} = '{}' for it alone, and compare.",
+                "A spill is safe, and often no slower. If this one is slow, try SET LOCAL {name} = '{}' for \
+                 it alone, and compare.",
                 setting(needed)
             )
         } else {
@@ -90,13 +100,14 @@ fn index_passes(groups: &[StatementGroup]) -> Option<Finding> {
         pids: vec![statement.pid],
         bytes: allowed,
         summary: format!(
-            "A vacuum went through the indexes {passes} times, because the dead rows did not fit in {name} ({})",
+            "A vacuum went through the indexes {passes} times, because the dead rows did not fit in {name} \
+             ({})",
             setting(allowed)
         ),
         statements: statement.query.iter().cloned().collect(),
         remedy: format!(
-            "With {name} = {}, one pass would do; before 17, more than 1GB is not used. Or vacuum this table sooner, with a lower \
-             autovacuum_vacuum_scale_factor.",
+            "With {name} = {}, one pass would do; before 17, more than 1GB is not used. Or vacuum this \
+             table sooner, with a lower autovacuum_vacuum_scale_factor.",
             setting(allowed * passes)
         ),
         is_context: true,
@@ -132,12 +143,19 @@ fn autovacuum(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
     Some(Finding {
         id: "autovacuum",
         bytes: most,
-        summary: format!("Autovacuum may take {workers} x {} = {}; the largest run seen took {}", setting(each), size(workers * each), size(most)),
+        summary: format!(
+            "Autovacuum may take {workers} x {} = {}; the largest run seen took {}",
+            setting(each),
+            size(workers * each),
+            size(most)
+        ),
         evidence: runs.iter().take(5).map(cost).collect(),
         remedy: if is_generous {
-            "Set autovacuum_work_mem on its own, lower than maintenance_work_mem: every worker may use it at once."
+            "Set autovacuum_work_mem on its own, lower than maintenance_work_mem: every worker may use it at \
+             once."
         } else {
-            "Nothing needs changing for memory's sake. A table that is vacuumed too often can have its own autovacuum thresholds."
+            "Nothing needs changing for memory's sake. A table that is vacuumed too often can have its own \
+             autovacuum thresholds."
         }
         .to_owned(),
         is_context: true,

@@ -28,7 +28,8 @@ impl Features {
     pub fn detect() -> Result<Self> {
         super::tracer::quieten_libbpf();
         let btf = Btf::from_vmlinux().ok().context(
-            "this kernel has no BTF at /sys/kernel/btf/vmlinux: use one built with CONFIG_DEBUG_INFO_BTF, as distributions' are",
+            "this kernel has no BTF at /sys/kernel/btf/vmlinux: use one built with CONFIG_DEBUG_INFO_BTF, \
+             as distributions' are",
         )?;
         let has_enumerator = |name: &str, enumerator: &str| {
             let values = btf.type_by_name::<Enum>(name);

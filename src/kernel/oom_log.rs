@@ -145,8 +145,8 @@ impl OomLog {
 mod tests {
     use super::*;
 
-    const KILLED: &str = "Memory cgroup out of memory: Killed process 812 (postgres) total-vm:900kB, anon-rss:400kB, \
-                          file-rss:40kB, shmem-rss:8kB, UID:26 pgtables:4kB oom_score_adj:5";
+    const KILLED: &str = "Memory cgroup out of memory: Killed process 812 (postgres) total-vm:900kB, \
+                          anon-rss:400kB, file-rss:40kB, shmem-rss:8kB, UID:26 pgtables:4kB oom_score_adj:5";
 
     #[test]
     fn a_rate_limited_report_still_gives_the_victim() {

@@ -129,7 +129,8 @@ impl Reading {
         ensure!(has_begun, "the recording has no tick between those times");
         for gap in &cursor.gaps {
             eprintln!(
-                "pgmemtrace: the recording is damaged after {gap}: the ticks up to its next key frame are left out"
+                "pgmemtrace: the recording is damaged after {gap}: the ticks up to its next key frame are \
+                 left out"
             );
         }
         Ok((model, cursor.gaps))

@@ -14,7 +14,8 @@ use crate::{
 
 pub fn settings_line(settings: &Settings) -> String {
     format!(
-        "work_mem {}, hash_mem_multiplier {}, maintenance_work_mem {}, autovacuum_work_mem {}, temp_buffers {}, logical_decoding_work_mem {}",
+        "work_mem {}, hash_mem_multiplier {}, maintenance_work_mem {}, autovacuum_work_mem {}, temp_buffers \
+         {}, logical_decoding_work_mem {}",
         setting(settings.work_mem),
         settings.hash_mem_multiplier,
         setting(settings.maintenance_work_mem),

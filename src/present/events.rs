@@ -134,7 +134,8 @@ fn last_state(role: &str, state: &LastState, document: &mut Document) {
     let heading = match state.contexts_from {
         None => "Its contexts at that instant".to_owned(),
         Some(time) => format!(
-            "Its contexts, at least: the walk at that instant was cut short, and the last inspection was at {}",
+            "Its contexts, at least: the walk at that instant was cut short, and the last inspection was at \
+             {}",
             time.clock()
         ),
     };
@@ -170,7 +171,8 @@ fn why_chosen(post_mortem: &PostMortem) -> String {
         format!(", with oom_score_adj {}", victim.oom_score_adj)
     };
     format!(
-        "{}: {} private, {} shared and files, {} page tables{adjusted}. The highest goes, and shared buffers count against each backend that has touched them.",
+        "{}: {} private, {} shared and files, {} page tables{adjusted}. The highest goes, and shared \
+         buffers count against each backend that has touched them.",
         size(post_mortem.points(victim).max(0) as u64),
         size(counters.private()),
         size(counters.shmem + counters.file),

@@ -73,7 +73,8 @@ impl Target {
                 });
                 if let (true, Some(other)) = (named.is_empty(), postmasters().next()) {
                     bail!(
-                        "no PostgreSQL server is called {name}, but one is called {}: try --pid-of postmaster",
+                        "no PostgreSQL server is called {name}, but one is called {}: try --pid-of \
+                         postmaster",
                         other.name
                     );
                 }
@@ -92,7 +93,8 @@ impl Target {
     pub fn find_running(&self) -> Result<Postmaster> {
         self.find()?.with_context(|| match self {
             Self::Directory(path) => format!("no server is running on {}: start it first", path.display()),
-            _ => "no PostgreSQL server is running where pgmemtrace can see it: start one, or try `pgmemtrace demo`"
+            _ => "no PostgreSQL server is running where pgmemtrace can see it: start one, or try \
+                  `pgmemtrace demo`"
                 .to_owned(),
         })
     }
