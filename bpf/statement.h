@@ -86,6 +86,14 @@ __noinline int follow_statement(void)
 	return 0;
 }
 
+/* As statements keep growing and freeing, credit is kept for their peaks, and the last for an outlier. */
+static __always_inline __s64 credit_to_keep(struct member *member, __u64 grown)
+{
+	if (grown >= 16 * MEGABYTE && grown > 2 * member->previous_growth)
+		return 0;
+	return grown >= member->previous_growth / 4 * 3 ? WALK_SAVINGS / 4 : WALK_SAVINGS / 2;
+}
+
 /* Captures the backend whenever its statement has grown by another twelfth. */
 static __always_inline void mark_high_water(struct member *member, enum slot slot)
 {
@@ -95,9 +103,7 @@ static __always_inline void mark_high_water(struct member *member, enum slot slo
 		return;
 
 	__u64 now = bpf_ktime_get_ns();
-	__s64 left = credit(&member->walk_clock, now, WALK_SAVINGS);
-	/* Where statements keep growing and freeing, what credit there is goes to their peaks. */
-	_Bool may_walk = left > WALK_SAVINGS / 2 || (left > 0 && grown >= member->previous_growth / 4 * 3);
+	_Bool may_walk = credit(&member->walk_clock, now, WALK_SAVINGS) > credit_to_keep(member, grown);
 	if (member->announced && !may_walk) {
 		member->next_mark = grown + MEGABYTE;
 		return;

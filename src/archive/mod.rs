@@ -49,7 +49,8 @@ struct Entry {
     modified: Time,
 }
 
-/// Only what an archive itself names so, oldest first. A recording that someone has copied in or renamed is not.
+/// Only what an archive itself names so, oldest first.
+/// A recording that someone has copied in or renamed is not.
 fn own_files(directory: &Path) -> Result<Vec<Entry>> {
     let entries = fs::read_dir(directory)?.flatten().filter_map(|entry| {
         let name = entry.file_name().into_string().ok()?;

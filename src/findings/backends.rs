@@ -175,7 +175,8 @@ fn library_statement(group: &StatementGroup) -> Option<Finding> {
     })
 }
 
-/// The growth of a trend that has kept rising. A cache that is filling levels off, and one big statement is a single step.
+/// The growth of a trend that has kept rising.
+/// A cache that is filling levels off, and one big statement is a single step.
 fn leaked(trend: &Trend) -> Option<u64> {
     let ((start, first), (end, last)) = (*trend.points.first()?, *trend.points.last()?);
     let growth = last.checked_sub(first)?;

@@ -77,7 +77,12 @@ impl Item<'_> {
     }
 
     pub fn has_details(self) -> bool {
-        !matches!(self, Self::Event(Event { what, .. }) if !matches!(what, Happening::EarlierKill(_) | Happening::FailedAllocation { .. }))
+        match self {
+            Self::Event(event) => {
+                matches!(event.what, Happening::EarlierKill(_) | Happening::FailedAllocation { .. })
+            }
+            Self::Death(_) => true,
+        }
     }
 
     pub fn document(self) -> Document {

@@ -156,7 +156,10 @@ impl App {
                 input = terminal.input() => match input {
                     Input::Key(key) => match self.screen.press(key) {
                         Some(Action::Quit) => break,
-                        Some(action) => self.screen.message = self.act(action).unwrap_or_else(|error| Some(format!("{error:#}"))),
+                        Some(action) => {
+                            let outcome = self.act(action);
+                            self.screen.message = outcome.unwrap_or_else(|error| Some(format!("{error:#}")));
+                        }
                         None => {}
                     },
                     Input::Resize => {}

@@ -37,22 +37,25 @@ fn a_spike_between_two_ticks_is_caught_on_every_major() {
 }
 
 #[test]
-fn a_statement_that_runs_back_to_back_is_not_walked_every_time() {
+fn a_statement_that_runs_back_to_back_is_not_always_walked_and_a_spike_after_it_is() {
     // So that malloc gives back what each run took.
     let cluster = Cluster::create(&Postgres::usual(), &["work_mem = 64MB"]);
     let cluster = cluster.wrapped(r#"MALLOC_TRIM_THRESHOLD_=131072 exec "$@""#).started();
-    let recorder = cluster.record(&[]);
-    let _load = cluster.load(
-        1,
-        "SELECT count(*) FROM (SELECT generate_series(1, 100000) + 0.5 ORDER BY 1 OFFSET 0) s",
-        &[],
-    );
+    let (mut session, recorder) = (cluster.session(), cluster.record(&[]));
+    let sorts =
+        "SELECT count(*) FROM (SELECT generate_series(1, 100000) + 0.5 ORDER BY 1 OFFSET 0) s;".repeat(50);
     let walked = |statement: &Value| !statement.list("contexts").is_empty();
-    let report = recorder.wait_for("runs without a walk", |report| {
-        (report.list("statements").iter().filter(|run| !walked(run)).count() >= 20).then(|| report.clone())
+    recorder.wait_for("runs without a walk", |report| {
+        session.sql(&sorts);
+        (report.list("statements").iter().filter(|run| !walked(run)).count() >= 20).then_some(())
     });
-    assert!(report.list("statements").iter().any(walked));
-    let text = run(pgmemtrace(["report"]).arg(recorder.stop()));
+    session.sql(&(sorts + &hold_array(60, "NULL")));
+
+    let path = recorder.stop();
+    let spike = &report(&path).statement("held")["contexts"][0].clone();
+    assert_eq!(spike["name"], "expanded array");
+    assert_near("the array", spike.number("total_bytes"), 60 * MB, 8 * MB);
+    let text = run(pgmemtrace(["report"]).arg(path));
     assert!(text.contains("Caller tuples") || text.contains("TupleSort"), "{text}");
 }
 
