@@ -32,12 +32,14 @@ static __always_inline __u64 current_private(struct mm_struct *mm, struct member
 
 static __always_inline void sample_stack(struct member *member)
 {
-	/* Stacks leave room for events that matter more. The growth goes to the next sample. */
-	if (member->unsampled < MEGABYTE || ring_backlog() > RING_BYTES / 2)
+	if (member->unsampled < MEGABYTE)
 		return;
 	/* Without credit the step is longer. It varies, so as not to fall in with a repeated statement. */
 	_Bool has_credit = credit(&member->stack_clock, bpf_ktime_get_ns(), STACK_BURST * STACK_PERIOD) > 0;
 	if (!has_credit && member->unsampled < (16 + member->stacks_sent % 32) * MEGABYTE)
+		return;
+	/* Stacks leave room for events that matter more. The growth goes to the next sample. */
+	if (ring_backlog() > RING_BYTES / 2)
 		return;
 
 	struct stack head = { .statement = member->statement.id };

@@ -1,7 +1,8 @@
 //! Chooses the instruction that a function's probe sits on.
 //!
 //! The kernel emulates a few instructions and single-steps the rest, at ten times the cost. So the
-//! probe goes on the first emulated one that every call reaches with its arguments still at hand.
+//! probe goes on an emulated one that every call reaches with its arguments still at hand: a branch if
+//! there is one, since emulating a push means writing to the stack.
 
 pub const ARGUMENTS: usize = 3;
 
@@ -113,7 +114,8 @@ mod x86 {
             let emulated = is_emulated(instruction, code);
             let here = Placement { offset: instruction.ip(), emulated, arguments, return_offset };
             let leaves_on_null = tested_null && needs.ignores_null && instruction.mnemonic() == Mnemonic::Je;
-            if emulated && !leaves_on_null {
+            let is_push = emulated && instruction.mnemonic() == Mnemonic::Push;
+            if emulated && !leaves_on_null && !is_push {
                 return Some(here);
             }
             // Recent kernels turn a probed NOP into a call, which can overwrite the red zone.
@@ -131,7 +133,14 @@ mod x86 {
             let written: Vec<Register> = written.map(|used| used.register().full_register()).collect();
             if written.contains(&RSP) {
                 let makes_room = matches!(instruction.code(), Code::Sub_rm64_imm8 | Code::Sub_rm64_imm32);
-                match u16::try_from(if makes_room { instruction.immediate(1) } else { u64::MAX }) {
+                let room = if makes_room {
+                    instruction.immediate(1)
+                } else if is_push {
+                    8
+                } else {
+                    u64::MAX
+                };
+                match u16::try_from(room) {
                     Ok(room @ ..4096) if !needs.return_probe => return_offset += room,
                     _ => break,
                 }
@@ -177,6 +186,14 @@ mod x86 {
             let code = [0x48, 0x83, 0xec, 0x18, 0x53, 0xc3];
             assert_eq!(placed(&code, FIRST), (4, true, Some(14), 24));
             assert_eq!(placed(&code, Needs { return_probe: true, ..FIRST }), (0, false, Some(14), 0));
+        }
+
+        #[test]
+        fn prefers_a_branch_to_a_push() {
+            // push rbp; push rbx; cmp rdi,0; ja +0; ret
+            let code = [0x55, 0x53, 0x48, 0x83, 0xff, 0x00, 0x77, 0x00, 0xc3];
+            assert_eq!(placed(&code, FIRST), (6, true, Some(14), 16));
+            assert_eq!(placed(&code, Needs { return_probe: true, ..FIRST }), (0, true, Some(14), 0));
         }
 
         #[test]

@@ -150,7 +150,7 @@ pub fn default_mode() {
             clients[0].repeat(script, if script == POINT_SELECT { 0.3 } else { 3.0 });
             relative_time(&mut clients, script, recorder.as_ref().map(|recorder| recorder.running.pid()))
         };
-        let ratios = Spread::of((0..11).map(|pair| match pair % 2 {
+        let ratios = Spread::of((0..if script == SORT { 31 } else { 9 }).map(|pair| match pair % 2 {
             0 => round(true) / round(false),
             _ => 1.0 / round(false) * round(true),
         }));
