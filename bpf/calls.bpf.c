@@ -15,6 +15,8 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define OWN_FRAMES 512
 /* So many of a thread's blocks keep their entries when they are freed: see forget_block(). */
 #define KEPT_BLOCKS 256
+/* No AllocSet asks malloc for less: a block's header, and the least chunk that gets one to itself. */
+#define LEAST_SET_BLOCK (40 + 128)
 
 enum action { ACTION_COUNT, ACTION_ALLOCATE, ACTION_ALLOCATE_INTO, ACTION_RELEASE };
 
@@ -61,7 +63,8 @@ struct thread {
 	/* The allocation that is under way. */
 	__u64 sp, bytes, path, old, into;
 	/* The one before, which has by now been given to its context. */
-	__u64 last, last_bytes;
+	__u64 last, last_bytes, last_may_be_owned;
+	__u64 jiffy, clock; /* see coarse_time() */
 	/* A copy, since the originals cannot be indexed by a variable. */
 	__u64 registers[REGISTERS];
 	/* The top of its stack, from the return address on. */
@@ -220,10 +223,21 @@ static __always_inline __u64 block_key(struct thread *thread, __u64 address)
 	return mix(0, thread->pid) + address;
 }
 
+/* Good to a jiffy, which is enough for a block's age. Probes may not use the kernel's own coarse clock. */
+static __always_inline __u64 coarse_time(struct thread *thread)
+{
+	__u64 jiffy = bpf_jiffies64();
+	if (thread->jiffy != jiffy) {
+		thread->jiffy = jiffy;
+		thread->clock = bpf_ktime_get_boot_ns();
+	}
+	return thread->clock;
+}
+
 static __always_inline void remember_block(struct thread *thread, __u64 address)
 {
 	__u64 key = block_key(thread, address);
-	struct block block = { thread->bytes, thread->path, bpf_ktime_get_boot_ns(), thread->pid, 1 };
+	struct block block = { thread->bytes, thread->path, coarse_time(thread), thread->pid, 1 };
 	struct block *entry = bpf_map_lookup_elem(&blocks, &key);
 	if (entry) {
 		*entry = block;
@@ -282,7 +296,8 @@ int on_call(void *registers)
 		return 0;
 	thread->calls[site->number % MOST_SITES]++;
 	if (thread->last)
-		count_for_context(block_owners_name(thread->last), thread->last_bytes);
+		count_for_context(thread->last_may_be_owned ? block_owners_name(thread->last) : 0,
+				  thread->last_bytes);
 	thread->last = 0;
 
 	if (site->size == NO_REGISTER) {
@@ -330,6 +345,8 @@ int on_return(void *registers)
 	remember_block(thread, address);
 	thread->last = address;
 	thread->last_bytes = thread->bytes;
+	/* Following a library's data as if it were a pointer can cost a fault. realloc may shrink any block. */
+	thread->last_may_be_owned = thread->bytes >= LEAST_SET_BLOCK || thread->old;
 	return 0;
 }
 
