@@ -72,6 +72,11 @@ impl Attachment {
         })
     }
 
+    /// What `for_hooks` gives changes only when this does.
+    pub fn status_address(&self) -> u64 {
+        self.statuses.map_or(0, |array| array.address)
+    }
+
     pub fn names(&self, pid: Pid) -> Names {
         let title = || read_title(&fs::read(proc_path(pid, "cmdline")).ok()?, self.name.as_ref());
         Remote::open(pid).map(|mut memory| Names::read(self.server(), &mut memory, title)).unwrap_or_default()
@@ -116,7 +121,7 @@ impl Attachment {
         bpf::cluster {
             top_context: server.address("TopMemoryContext"),
             dynahash_name: self.dynahash,
-            status_array: self.statuses.map_or(0, |array| array.address),
+            status_array: self.status_address(),
             status_size: self.statuses.map_or(0, |array| array.entry_size as u32),
             status_index,
             first_status_index,

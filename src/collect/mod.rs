@@ -204,6 +204,7 @@ impl Collector {
         let Some(Run { attachment, .. }) = self.run.as_mut().filter(|_| self.cluster.up) else {
             return Ok(());
         };
+        let status_address = attachment.status_address();
         for (pid, status) in self.processes.identify(&ran, attachment) {
             let Some(id) = self.statements.current(pid) else { continue };
             let (layout, is_same) = (attachment.layout(), status.statement_id() == id);
@@ -218,7 +219,9 @@ impl Collector {
                 self.statements.leave(pid, private, ended);
             }
         }
-        self.sampler.configure(attachment.for_hooks());
+        if attachment.status_address() != status_address {
+            self.sampler.configure(attachment.for_hooks());
+        }
         Ok(())
     }
 
