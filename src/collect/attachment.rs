@@ -48,7 +48,7 @@ impl Attachment {
         let name = server.cluster_name(&mut memory);
         let allocator = Allocator::find(pid, &maps, &server.image);
         let inspector = Arc::new(Inspector { server, allocator, literals });
-        let dynahash = inspector.inspect(pid).dynahash.unwrap_or(0);
+        let dynahash = inspector.inspect(pid, 0).dynahash.unwrap_or(0);
         Ok(Self { postmaster, inspector, shared, statuses, name, dynahash })
     }
 

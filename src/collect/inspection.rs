@@ -10,11 +10,15 @@ use crate::{
         contexts::{Walk, Walker},
         dsm_segments,
     },
-    process::{Census, Fault, Maps, Remote, retry},
+    process::{Census, Fault, Maps, Memory, Progress, Remote, retry},
     recording::{Contexts, Ledger, Node, Pid, Settings},
     sql::Literals,
     units::MB,
 };
+
+/// A greater rise in `other` is not believed at first sight.
+const DOUBTFUL_RISE: u64 = 4 * MB;
+const MOST_SECOND_LOOKS: u32 = 3;
 
 pub struct Inspector {
     pub server: Server,
@@ -38,7 +42,8 @@ pub struct Inspection {
 }
 
 impl Inspector {
-    pub fn inspect(&self, pid: Pid) -> Inspection {
+    /// `known_other` is what its last ledger had outside contexts.
+    pub fn inspect(&self, pid: Pid, known_other: u64) -> Inspection {
         let cpu_before = cpu_time(false);
         let mut inspection = Inspection {
             pid,
@@ -53,10 +58,37 @@ impl Inspector {
         };
         inspection.ledger = Remote::open(pid).and_then(|mut memory| {
             inspection.settings = self.server.settings(&mut memory);
-            retry(&mut memory, 2, |memory| self.read(memory, &mut inspection))
+            self.read_until_sure(&mut memory, &mut inspection, known_other)
         });
         inspection.cost = cpu_time(false) - cpu_before;
         inspection
+    }
+
+    /// `other` is a remainder, so it takes in whatever moves during a reading, and the blocks of a context
+    /// that is unlinked and not yet freed. Those are gone a moment later, and a library's memory is not.
+    fn read_until_sure(
+        &self,
+        memory: &mut Remote,
+        inspection: &mut Inspection,
+        known_other: u64,
+    ) -> Result<Ledger, Fault> {
+        let (pid, mut doubted) = (inspection.pid, None);
+        for _ in 0..=MOST_SECOND_LOOKS {
+            if doubted.is_some() {
+                Progress::of(pid)?.wait_for_more()?;
+                memory.refresh();
+            }
+            let before = Progress::of(pid)?;
+            let ledger = retry(memory, 2, |memory| self.read(memory, inspection))?;
+            if ledger.other <= known_other + DOUBTFUL_RISE
+                || doubted.is_some_and(|other| ledger.other >= other)
+                || before.has_slept_since()?
+            {
+                return Ok(ledger);
+            }
+            doubted = Some(ledger.other);
+        }
+        Err(Fault::Torn)
     }
 
     fn read(&self, memory: &mut Remote, inspection: &mut Inspection) -> Result<Ledger, Fault> {

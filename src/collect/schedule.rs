@@ -81,7 +81,7 @@ enum Claim {
 
 enum Job {
     TempFiles(Pid),
-    Inspect(Arc<Inspector>, Pid, Claim),
+    Inspect { inspector: Arc<Inspector>, pid: Pid, known_other: u64, claim: Claim },
 }
 
 pub enum Outcome {
@@ -127,8 +127,8 @@ impl Schedule {
             inbox.iter().try_for_each(|job| {
                 outbox.send(match job {
                     Job::TempFiles(postmaster) => (Outcome::TempFiles(temp_files(postmaster)), None),
-                    Job::Inspect(inspector, pid, claim) => {
-                        (Outcome::Inspected(Box::new(inspector.inspect(pid))), Some(claim))
+                    Job::Inspect { inspector, pid, known_other, claim } => {
+                        (Outcome::Inspected(Box::new(inspector.inspect(pid, known_other))), Some(claim))
                     }
                 })
             })
@@ -152,7 +152,8 @@ impl Schedule {
     }
 
     fn inspect(&mut self, inspector: &Arc<Inspector>, process: &mut Tracked, claim: Claim) {
-        let Backend { counters, activity, .. } = &process.now;
+        let Backend { pid, counters, activity, ledger, .. } = &process.now;
+        let known_other = ledger.as_ref().map_or(0, |ledger| ledger.other);
         let cost = process.turn.map_or(USUAL_COST, |turn| turn.cost);
         process.turn = Some(Turn {
             at: Instant::now(),
@@ -162,7 +163,7 @@ impl Schedule {
             cost,
             ran: false,
         });
-        self.send(Job::Inspect(inspector.clone(), process.now.pid, claim));
+        self.send(Job::Inspect { inspector: inspector.clone(), pid: *pid, known_other, claim });
     }
 
     /// Starts a round, unless the last is still under way. With `everyone`, the budget is ignored.

@@ -5,6 +5,7 @@ mod maps;
 mod memory;
 mod pages;
 mod remote;
+mod running;
 
 use std::path::PathBuf;
 
@@ -16,6 +17,7 @@ pub use self::{
     memory::{Fault, Fields, Memory, retry},
     pages::{Census, PAGE_SIZE, Weight},
     remote::Remote,
+    running::Progress,
 };
 use crate::recording::Pid;
 

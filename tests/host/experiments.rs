@@ -71,7 +71,10 @@ fn a_hash_join_at_two_multipliers() {
     assert!(
         large["statements"][0].number("peak_bytes") > 80 * MB
             && large.finding("spill").is_none()
-            && large.warnings().is_empty()
+            && large.warnings().is_empty(),
+        "{:#}\n{:#}",
+        large["statements"][0],
+        large["findings"]
     );
     assert!(large.finding("hash-table").unwrap().text("summary").contains("within the 128MB"));
     follow_advice(&cluster, &large, "hash-table", "SET hash_mem_multiplier = 8", join);

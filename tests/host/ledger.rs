@@ -219,6 +219,26 @@ fn a_busy_backend_is_read_while_it_changes() {
 }
 
 #[test]
+fn memory_that_is_being_freed_is_not_taken_for_a_librarys() {
+    let cluster = Cluster::start(&[
+        "work_mem = 200MB",
+        "enable_mergejoin = off",
+        "max_parallel_workers_per_gather = 0",
+    ]);
+    cluster.sql("CREATE TABLE t AS SELECT n, lpad('', 1000) pad FROM generate_series(1, 40000) n; ANALYZE t");
+    // A hash table is in many small blocks, so that much of the time goes on freeing it.
+    let _load = cluster.load(2, "SELECT max(a.pad || b.pad) FROM t a JOIN t b USING (n)", &[]);
+    let recorder = cluster.record(&["--interval", "20ms"]);
+    pause(8000);
+    let csv = run(pgmemtrace(["export", "--format", "csv"]).arg(recorder.stop()));
+    let rows: Vec<BTreeMap<String, String>> =
+        csv::Reader::from_reader(csv.as_bytes()).deserialize().map(Result::unwrap).collect();
+    let most = |column: &str| rows.iter().filter_map(|row| row[column].parse::<u64>().ok()).max().unwrap();
+    assert!(most("in_contexts_bytes") > 16 * MB);
+    assert!(most("other_bytes") < 8 * MB, "{}", most("other_bytes"));
+}
+
+#[test]
 fn other_allocators_are_named_and_estimated() {
     for (library, name) in [("libjemalloc.so.2", "jemalloc"), ("libtcmalloc_minimal.so.4", "tcmalloc")] {
         let cluster = Cluster::create(&Postgres::usual(), &[])
