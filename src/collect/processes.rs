@@ -243,7 +243,9 @@ impl Processes {
     /// Takes in what a backend showed BPF of itself.
     pub fn take_capture(&mut self, capture: &bpf::capture, status: Option<&Status>, layout: &Layout) {
         let leader = self.by_inner_pid.get(&capture.leader).copied();
-        let is_news = self.observe(&capture.process, capture.header.at).is_some();
+        // A tick may have newer counters of one that is exiting, but its status entry has been given up.
+        let is_news = self.observe(&capture.process, capture.header.at).is_some()
+            || capture.is_last() && self.is_current(&capture.process);
         let Some(process) = self.all.get_mut(&capture.header.pid).filter(|_| is_news) else { return };
         // It may go on to change, unseen by a tick that finds its CPU time as it was here.
         process.cpu_ns = u64::MAX;

@@ -115,6 +115,12 @@ impl bpf::usage {
 }
 
 impl bpf::capture {
+    /// It was taken as the process ended.
+    pub fn is_last(&self) -> bool {
+        use bpf::event_kind as Kind;
+        matches!(Kind(self.header.kind), Kind::EVENT_LAST_LOOK | Kind::EVENT_FATAL_SIGNAL)
+    }
+
     pub fn walked_all_contexts(&self) -> bool {
         bpf::walk_result(self.walk) == bpf::walk_result::WALK_COMPLETE
     }

@@ -64,9 +64,18 @@ fn figures_and_identity_agree_with_proc_and_pg_stat_activity() {
 
 #[test]
 fn five_hundred_short_connections_are_all_recorded() {
+    assert_short_connections_are_recorded("10s");
+}
+
+#[test]
+fn a_tick_during_a_backends_exit_does_not_lose_its_statement() {
+    assert_short_connections_are_recorded("10ms");
+}
+
+fn assert_short_connections_are_recorded(interval: &str) {
     let cluster = Cluster::start(&["log_connections = on", "log_line_prefix = '%p '"]);
     fs::write(cluster.path("one.sql"), "SELECT 41 + 1").unwrap();
-    let recorder = cluster.record(&["--interval", "10s"]);
+    let recorder = cluster.record(&["--interval", interval]);
     run(cluster.client("pgbench").args(["-nC", "-t500", "-f"]).arg(cluster.path("one.sql")));
     let report = recorder.finish();
 
