@@ -60,10 +60,10 @@ struct thread {
 	__u64 calls[MOST_SITES];
 	__u64 sizes[SIZE_CLASSES];
 	__u64 total_bytes;
-	/* The allocation that is under way. */
+	/* The latest allocation. `sp` is set only while it is under way. */
 	__u64 sp, bytes, path, old, into;
-	/* The one before, which has by now been given to its context. */
-	__u64 last, last_bytes, last_may_be_owned;
+	/* What it returned, until the next call: by then that has been given to its context. */
+	__u64 last;
 	__u64 jiffy, clock; /* see coarse_time() */
 	/* A copy, since the originals cannot be indexed by a variable. */
 	__u64 registers[REGISTERS];
@@ -295,9 +295,10 @@ int on_call(void *registers)
 	if (caller - resizer_start[0] < resizer_size[0] || caller - resizer_start[1] < resizer_size[1])
 		return 0;
 	thread->calls[site->number % MOST_SITES]++;
+	/* Following a library's data as if it were a pointer can cost a fault. realloc may shrink any block. */
+	_Bool may_be_owned = thread->bytes >= LEAST_SET_BLOCK || thread->old;
 	if (thread->last)
-		count_for_context(thread->last_may_be_owned ? block_owners_name(thread->last) : 0,
-				  thread->last_bytes);
+		count_for_context(may_be_owned ? block_owners_name(thread->last) : 0, thread->bytes);
 	thread->last = 0;
 
 	if (site->size == NO_REGISTER) {
@@ -344,9 +345,6 @@ int on_return(void *registers)
 		return 0;
 	remember_block(thread, address);
 	thread->last = address;
-	thread->last_bytes = thread->bytes;
-	/* Following a library's data as if it were a pointer can cost a fault. realloc may shrink any block. */
-	thread->last_may_be_owned = thread->bytes >= LEAST_SET_BLOCK || thread->old;
 	return 0;
 }
 
