@@ -4,7 +4,7 @@ use anyhow::Result;
 use procfs::process::{Process, Stat, all_processes};
 
 use super::{Sample, Sampler, bpf};
-use crate::{recording::Pid, units::KB};
+use crate::{process::read_stat, recording::Pid, units::KB};
 
 #[derive(Default)]
 pub struct Polling {
@@ -45,17 +45,13 @@ fn read(process: &Process, stat: &Stat) -> Option<bpf::process> {
 
 impl Sampler for Polling {
     fn follow(&mut self, postmaster: Pid) -> Result<()> {
-        let started =
-            Process::new(postmaster as i32).and_then(|process| process.stat()).map(|stat| stat.starttime);
-        self.postmaster = Some((postmaster as i32, started.ok()));
+        self.postmaster = Some((postmaster as i32, read_stat(postmaster).map(|stat| stat.starttime)));
         Ok(())
     }
 
     fn sample(&mut self, _all: bool) -> Result<Sample> {
         let alive = self.postmaster.filter(|(pid, started)| {
-            Process::new(*pid)
-                .and_then(|process| process.stat())
-                .is_ok_and(|stat| Some(stat.starttime) == *started)
+            read_stat(*pid as Pid).is_some_and(|stat| Some(stat.starttime) == *started)
         });
         let mut processes = Vec::new();
         if let Some((postmaster, _)) = alive {

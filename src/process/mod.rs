@@ -9,6 +9,8 @@ mod running;
 
 use std::path::PathBuf;
 
+use procfs::process::{Process, Stat};
+
 #[cfg(test)]
 pub use self::memory::fake;
 pub use self::{
@@ -20,6 +22,10 @@ pub use self::{
     running::Progress,
 };
 use crate::recording::Pid;
+
+pub fn read_stat(pid: Pid) -> Option<Stat> {
+    Process::new(pid as i32).and_then(|process| process.stat()).ok()
+}
 
 pub fn proc_path(pid: Pid, entry: &str) -> PathBuf {
     format!("/proc/{pid}/{entry}").into()

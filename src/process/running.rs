@@ -3,9 +3,8 @@
 use std::{thread, time::Duration};
 
 use nix::time::ClockId;
-use procfs::process::Process;
 
-use super::Fault;
+use super::{Fault, read_stat};
 use crate::recording::Pid;
 
 /// Enough CPU time to free many megabytes.
@@ -26,8 +25,7 @@ impl Progress {
 
     /// One that waits for a CPU, or in the kernel for a lock, may be in the middle of anything.
     fn is_asleep(&self) -> Result<bool, Fault> {
-        let stat = Process::new(self.pid as i32).and_then(|process| process.stat());
-        Ok(!matches!(stat.map_err(|_| Fault::Gone)?.state, 'R' | 'D'))
+        Ok(!matches!(read_stat(self.pid).ok_or(Fault::Gone)?.state, 'R' | 'D'))
     }
 
     fn since(&self) -> Result<Duration, Fault> {

@@ -10,10 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use procfs::process::Process;
 
 pub use self::postmaster::{Postmaster, postmasters};
-use crate::{recording::Pid, text::Text};
+use crate::{process::read_stat, recording::Pid, text::Text};
 
 /// A data directory's device and inode, which outlast restarts and mean the same in every container.
 pub type DataId = (u64, u64);
@@ -39,8 +38,7 @@ fn data_id(directory: &Path) -> std::io::Result<DataId> {
 }
 
 fn cluster_of(pid: Pid) -> Result<Postmaster> {
-    let stat = Process::new(pid as i32).and_then(|process| process.stat());
-    let stat = stat.ok().with_context(|| format!("there is no process {pid}: {WHERE_PIDS_ARE}"))?;
+    let stat = read_stat(pid).with_context(|| format!("there is no process {pid}: {WHERE_PIDS_ARE}"))?;
     Postmaster::at(pid).or_else(|| Postmaster::at(stat.ppid as Pid)).with_context(|| {
         format!(
             "process {pid} ({}) is not part of a PostgreSQL server: {WHERE_PIDS_ARE}",
