@@ -3,10 +3,10 @@
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Token<'a> {
     Word(&'a str),
-    Number(&'a str),
+    Number,
     /// A double-quoted identifier, with its quotes.
     Quoted(&'a str),
-    /// A single-quoted string, or any text that may be part of one.
+    /// A single-quoted string; or, where the quoting is in doubt, all the rest of the text.
     Literal,
     Dollar {
         tag: &'a str,
@@ -20,6 +20,13 @@ pub enum Token<'a> {
 
 #[derive(Clone)]
 pub struct Lexer<'a>(pub &'a str);
+
+/// What word processors, chat programs and other keyboards put in place of `'` and `"`.
+const FALSE_QUOTES: [char; 18] =
+    ['‘', '’', '‚', '‛', '“', '”', '„', '‟', '«', '»', '‹', '›', '´', '′', '″', '＇', '＂', '「'];
+/// The words that valid SQL commonly has right before a string, with no space between.
+const BEFORE_A_STRING: [&str; 12] =
+    ["b", "x", "n", "date", "time", "timestamp", "interval", "like", "ilike", "as", "select", "password"];
 
 fn starts_word(byte: u8) -> bool {
     byte.is_ascii_alphabetic() || byte == b'_' || byte >= 0x80
@@ -41,11 +48,34 @@ fn string_end(bytes: &[u8], open: usize, escapes: bool) -> usize {
             // Whether this ends a plain string depends on standard_conforming_strings.
             (b'\\', Some(b'\'')) if !escapes => break,
             (b'\\', _) | (b'\'', Some(b'\'')) => at += 2,
+            // An apostrophe that was not doubled, as in 'O'Brien', turns the later strings inside out.
+            (b'\'', Some(next)) if continues_word(*next) => break,
             (b'\'', _) => return at + 1,
             _ => at += 1,
         }
     }
     bytes.len()
+}
+
+fn number_end(bytes: &[u8]) -> usize {
+    let digits = |from| run(bytes, from, |byte| continues_word(byte) || byte == b'.');
+    let end = digits(1);
+    match &bytes[end - 1..] {
+        [b'e' | b'E', b'+' | b'-', b'0'..=b'9', ..] => digits(end + 1),
+        _ => end,
+    }
+}
+
+/// A word, unless it shows that the text is not quoted as its author meant it to be.
+fn word(text: &str) -> (Token<'_>, usize) {
+    let (word, rest) = text.split_at(run(text.as_bytes(), 1, |byte| continues_word(byte) || byte == b'$'));
+    let ends_a_string =
+        rest.starts_with('\'') && !BEFORE_A_STRING.iter().any(|known| word.eq_ignore_ascii_case(known));
+    if ends_a_string || rest.starts_with("://") || word.contains(FALSE_QUOTES) {
+        (Token::Literal, text.len())
+    } else {
+        (Token::Word(word), word.len())
+    }
 }
 
 fn block_comment_end(bytes: &[u8]) -> usize {
@@ -94,12 +124,12 @@ impl<'a> Iterator for Lexer<'a> {
             [b'/', b'*', ..] => (Token::Comment, block_comment_end(bytes)),
             [b'$', ..] => dollar_quote(text)
                 .unwrap_or_else(|| up_to(run(bytes, 1, |byte| byte.is_ascii_digit()), Token::Other)),
-            [b'0'..=b'9', ..] => {
-                up_to(run(bytes, 1, |byte| continues_word(byte) || byte == b'.'), Token::Number)
-            }
-            [first, ..] if starts_word(*first) => {
-                up_to(run(bytes, 1, |byte| continues_word(byte) || byte == b'$'), Token::Word)
-            }
+            // A backslash starts one of psql's commands, such as \connect, which has its own quoting.
+            // A backtick is one more false quote.
+            [b'`' | b'\\', ..] => (Token::Literal, bytes.len()),
+            [b'0'..=b'9', ..] if text[..number_end(bytes)].contains(FALSE_QUOTES) => (Token::Literal, bytes.len()),
+            [b'0'..=b'9', ..] => (Token::Number, number_end(bytes)),
+            [first, ..] if starts_word(*first) => word(text),
             [first, ..] if first.is_ascii_whitespace() => {
                 up_to(run(bytes, 1, |byte| byte.is_ascii_whitespace()), Token::Space)
             }

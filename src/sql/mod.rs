@@ -1,14 +1,18 @@
 //! Statement text: masking what may be secret, and normalising it for grouping.
 
+mod bare_values;
 mod lexer;
+#[cfg(test)]
+mod tests;
 
 use lexer::{Lexer, Token};
 
 use crate::text::{Text, until_nul};
 
-const MASK: &str = "'?'";
+const MASKED_STRING: &str = "'?'";
+const MASKED_VALUE: &str = "?";
 
-/// What becomes of string literals and comments as text is read from a backend.
+/// What becomes of values and comments as text is read from a backend.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Literals {
     Mask,
@@ -18,15 +22,22 @@ pub enum Literals {
 impl Literals {
     /// The one way in for SQL. `bytes` starts where the statement does, and may stop anywhere.
     pub fn admit(self, bytes: &[u8]) -> Text {
-        let sql = String::from_utf8_lossy(until_nul(bytes));
-        match self {
-            Self::Keep => Text::from(&*sql),
-            Self::Mask => {
-                let mut masked = String::with_capacity(sql.len());
-                mask(&sql, true, &mut masked);
-                Text::from(masked.trim())
-            }
+        let bytes = until_nul(bytes);
+        if self == Self::Keep {
+            return Text::from_c(bytes);
         }
+        let sql = bytes.utf8_chunks().flat_map(|chunk| {
+            let invalid = match chunk.invalid() {
+                [] => "",
+                // Curly quotes, in the Windows encodings.
+                [0x91..=0x94] => "‘",
+                _ => "\u{fffd}",
+            };
+            [chunk.valid(), invalid]
+        });
+        let mut masked = String::with_capacity(bytes.len());
+        mask(&sql.collect::<String>(), true, &mut masked);
+        Text::from(masked.trim())
     }
 }
 
@@ -38,10 +49,15 @@ fn is_code(token: &Token) -> bool {
     !matches!(token, Token::Space(_) | Token::Comment)
 }
 
+/// The tokens of the statement that `lexer` is at, without spaces, comments or its semicolon.
+fn code_of(lexer: Lexer<'_>) -> impl Iterator<Item = Token<'_>> {
+    lexer.filter(is_code).take_while(|token| *token != Token::Other(";"))
+}
+
 /// Whether `statement` is a DO block whose body follows SQL's quoting rules. The body has to look
 /// the part as well, because a LANGUAGE clause after it may have been cut off.
 fn is_plpgsql_block(statement: Lexer, body: &str) -> bool {
-    let mut tokens = statement.filter(is_code).take_while(|token| *token != Token::Other(";"));
+    let mut tokens = code_of(statement);
     if !is_word(tokens.next(), "do") {
         return false;
     }
@@ -59,33 +75,45 @@ fn is_plpgsql_block(statement: Lexer, body: &str) -> bool {
 
 fn mask(sql: &str, outermost: bool, out: &mut String) {
     let mut lexer = Lexer(sql);
-    let mut statement = lexer.clone();
-    let mut previous = None;
+    while !lexer.0.is_empty() && mask_statement(&mut lexer, outermost, out) {}
+}
+
+/// Masks up to and including the next semicolon. Returns whether what follows may be shown.
+fn mask_statement(lexer: &mut Lexer, outermost: bool, out: &mut String) -> bool {
+    let statement = lexer.clone();
+    let code = Vec::from_iter(code_of(statement.clone()));
+    let cut = bare_values::find(&code);
+    let mut place = 0;
     while let Some(token) = lexer.next() {
+        if let Some(cut) = cut.filter(|cut| cut.at == place && is_code(&token)) {
+            let is_quoted = matches!(token, Token::Literal | Token::Dollar { .. } | Token::Quoted(_));
+            out.push_str(if is_quoted { MASKED_STRING } else { MASKED_VALUE });
+            if cut.to_end_of_text {
+                return false;
+            }
+            out.extend(lexer.any(|token| token == Token::Other(";")).then_some(';'));
+            break;
+        }
         match token {
             Token::Dollar { tag, body, closed } if outermost && is_plpgsql_block(statement.clone(), body) => {
                 out.push_str(tag);
                 mask(body, false, out);
                 out.push_str(if closed { tag } else { "" });
             }
-            // A password in the wrong quotes is a syntax error, and still a password.
-            Token::Quoted(_) if is_word(previous, "password") => out.push_str(MASK),
-            Token::Literal | Token::Dollar { .. } => out.push_str(MASK),
+            Token::Literal | Token::Dollar { .. } => out.push_str(MASKED_STRING),
+            Token::Number => out.push_str(MASKED_VALUE),
             Token::Comment if out.ends_with(char::is_whitespace) => {}
             Token::Comment => out.push(' '),
-            Token::Word(text)
-            | Token::Number(text)
-            | Token::Quoted(text)
-            | Token::Space(text)
-            | Token::Other(text) => out.push_str(text),
+            Token::Word(text) | Token::Quoted(text) | Token::Space(text) | Token::Other(text) => {
+                out.push_str(text)
+            }
         }
         if token == Token::Other(";") {
-            statement = lexer.clone();
+            break;
         }
-        if is_code(&token) {
-            previous = Some(token);
-        }
+        place += usize::from(is_code(&token));
     }
+    !bare_values::is_followed_by_data(&code)
 }
 
 /// The text that statements share when they differ only in constants, spacing or list length.
@@ -98,7 +126,7 @@ pub fn normalise(sql: &str) -> String {
             Token::Dollar { tag, body, .. } if is_plpgsql_block(statement.clone(), body) => {
                 out.extend([tag, " ", &normalise(body), " ", tag]);
             }
-            Token::Number(_) | Token::Literal | Token::Dollar { .. } => {
+            Token::Number | Token::Literal | Token::Dollar { .. } | Token::Other(MASKED_VALUE) => {
                 match out.trim_end().strip_suffix("?,") {
                     Some(before) => out.truncate(before.len() + 1),
                     None => out.push('?'),
@@ -114,92 +142,4 @@ pub fn normalise(sql: &str) -> String {
     }
     out.truncate(out.trim_end_matches([' ', ';']).len());
     out
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn masked(sql: &str) -> String {
-        Literals::Mask.admit(sql.as_bytes()).to_string()
-    }
-
-    #[test]
-    fn masks_every_quoting_form() {
-        for (sql, expected) in [
-            ("ALTER ROLE a PASSWORD 'it''s'", "ALTER ROLE a PASSWORD '?'"),
-            (r"SELECT E'a\'b', 1", "SELECT '?', 1"),
-            ("SELECT U&'d!0061t' UESCAPE '!', x'1f', n'a'", "SELECT U&'?' UESCAPE '?', x'?', n'?'"),
-            ("SELECT $$a$$, $t$ $$ $t$, $1, a$b$c", "SELECT '?', '?', $1, a$b$c"),
-            ("SELECT /* a /* b */ c */1 -- d\n, \"it's\"", "SELECT 1 , \"it's\""),
-            ("ALTER ROLE a PASSWORD \"typo\"", "ALTER ROLE a PASSWORD '?'"),
-            (r"SELECT 'C:\', 'b' FROM t", "SELECT '?'"),
-            (r"SELECT 'a\\', 2", "SELECT '?', 2"),
-            ("CREATE FUNCTION f() RETURNS int AS $$BEGIN x; END$$", "CREATE FUNCTION f() RETURNS int AS '?'"),
-        ] {
-            assert_eq!(masked(sql), expected);
-        }
-    }
-
-    #[test]
-    fn only_plpgsql_blocks_keep_their_code() {
-        for (sql, expected) in [
-            ("DO $$BEGIN PERFORM f('a', $x$b$x$); /* c */END$$", "DO $$BEGIN PERFORM f('?', '?'); END$$"),
-            (
-                "SET a = 1; do language plpgsql $b$ DECLARE s text := 'cut",
-                "SET a = 1; do language plpgsql $b$ DECLARE s text := '?'",
-            ),
-            ("DO $$ BEGIN x(\"a\") $$ LANGUAGE plperl", "DO '?' LANGUAGE plperl"),
-            ("DO $$ connect(\"cut", "DO '?'"),
-            ("DO $$ BEGIN { connect(\"a\") cut", "DO '?'"),
-            ("DO 'BEGIN END'", "DO '?'"),
-        ] {
-            assert_eq!(masked(sql), expected);
-        }
-    }
-
-    #[test]
-    fn normalises_constants_and_lists() {
-        assert_eq!(
-            normalise("SELECT a1\n  FROM t WHERE b IN (1, 2,3) AND c = '?';"),
-            "SELECT a1 FROM t WHERE b IN (?) AND c = ?"
-        );
-    }
-
-    fn fragment() -> impl Strategy<Value = String> {
-        let noise = r#"[a-c"$/*;\\ é-]{0,6}"#;
-        prop_oneof![
-            "(SELECT|a\\$b|1e5|\\$1|\"it's\"|,|;|\\(|e)",
-            (noise, noise).prop_map(|(a, b)| format!("'{a}§''§{b}'")),
-            noise.prop_map(|a| format!(r"E'§\'{}§'", a.replace('\\', r"\\"))),
-            noise.prop_map(|a| format!("$tag$§'{a}§$tag$")),
-            noise.prop_map(|a| format!("-- §'{a}§\n")),
-            Just("/* §' /* § */ § */".to_owned()),
-        ]
-    }
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded())]
-
-        #[test]
-        fn no_secret_survives_wherever_the_text_is_cut(
-            fragments in prop::collection::vec(fragment(), 0..8),
-            in_block: bool,
-        ) {
-            let sql = fragments.join(" ");
-            let sql = if in_block { format!("DO $do$ BEGIN {sql} END $do$") } else { sql };
-            for cut in 0..=sql.len() {
-                let shown = Literals::Mask.admit(&sql.as_bytes()[..cut]);
-                prop_assert!(!shown.contains('§'), "{sql:?} cut at {cut} shows {shown:?}");
-            }
-        }
-
-        #[test]
-        fn any_bytes_come_out_safe(bytes in prop::collection::vec(prop::sample::select(&b"'\"$\\eE-/*;do \n\x1b\xc3\xa9\x9b1"[..]), 0..40)) {
-            let shown = Literals::Mask.admit(&bytes);
-            prop_assert!(!Text::from(normalise(&shown)).to_string().contains(char::is_control));
-        }
-    }
 }

@@ -1,6 +1,7 @@
 //! Walks a backend's tree of memory contexts while the backend goes on changing it.
 
 mod blocks;
+mod idents;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use rustc_hash::FxHashMap;
 
 use self::{
     blocks::{HEADER, measure},
+    idents::IdentKind,
     tally::{Example, Tally},
 };
 use super::Layout;
@@ -192,7 +194,7 @@ impl Walker<'_> {
     /// An ident can be SQL, which is masked rightly only from its start. So one counts only if its
     /// context points to it both before and after it is read: freed memory could hold any text.
     fn idents(&self, memory: &mut impl Memory, tally: &Tally) -> Vec<Ident> {
-        let mut examples = Vec::from_iter(tally.examples());
+        let mut examples = Vec::from_iter(tally.examples().filter(|(name, _)| IdentKind::of(name).is_some()));
         examples.sort_by_key(|(_, example)| Reverse(example.bytes));
         examples.truncate(MOST_IDENTS);
         let mut read_all = || -> Vec<Option<Vec<u8>>> {
@@ -208,7 +210,11 @@ impl Walker<'_> {
         itertools::izip!(&examples, first, second)
             .filter_map(|((name, example), first, second)| {
                 let text = first.filter(|first| Some(first) == second.as_ref())?;
-                Some(Ident { name: (*name).clone(), ident: self.literals.admit(&text), bytes: example.bytes })
+                let ident = match IdentKind::of(name)? {
+                    IdentKind::Name => Text::from_c(&text),
+                    IdentKind::Sql => self.literals.admit(&text),
+                };
+                Some(Ident { name: (*name).clone(), ident, bytes: example.bytes })
             })
             .collect()
     }
