@@ -18,6 +18,9 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 /* No AllocSet asks malloc for less: a block's header, and the least chunk that gets one to itself. */
 #define LEAST_SET_BLOCK (40 + 128)
 
+/* The entry of `contexts` that takes what finds no room. User space makes it. */
+#define OTHER_NAMES 1
+
 enum action { ACTION_COUNT, ACTION_ALLOCATE, ACTION_ALLOCATE_INTO, ACTION_RELEASE };
 
 /* Where to find the memory context that a call is for. */
@@ -43,7 +46,6 @@ struct call_path {
 
 struct context_calls {
 	__u64 calls, bytes;
-	__u8 text[48];
 };
 
 struct block {
@@ -101,6 +103,7 @@ __u32 enabled;
 __u32 site_slots; /* so many that each site's address leaves another remainder */
 struct site sites[MOST_SITE_SLOTS];
 __u64 untracked_blocks;
+__u64 pathless_calls, pathless_bytes; /* those that found `paths` full */
 
 static __always_inline __u32 traced_pid(void)
 {
@@ -151,10 +154,11 @@ static __always_inline void count_for_context(__u64 name, __u64 bytes)
 {
 	static const struct context_calls blank;
 	struct context_calls *total = find_or_add(&contexts, &name, &blank);
+	__u64 other_names = OTHER_NAMES;
+	if (!total)
+		total = bpf_map_lookup_elem(&contexts, &other_names);
 	if (!total)
 		return;
-	if (!total->calls)
-		READ_USER_TEXT(total->text, name);
 	__sync_fetch_and_add(&total->calls, 1);
 	__sync_fetch_and_add(&total->bytes, bytes);
 }
@@ -207,8 +211,11 @@ static __always_inline __u64 count_path(void *registers, struct thread *thread, 
 
 	struct call_path blank = { .site = pc, .caller = caller };
 	struct call_path *path = find_or_add(&paths, &id, &blank);
-	if (!path)
+	if (!path) {
+		__sync_fetch_and_add(&pathless_calls, 1);
+		__sync_fetch_and_add(&pathless_bytes, bytes);
 		return 0;
+	}
 	__sync_fetch_and_add(&path->calls, 1);
 	__sync_fetch_and_add(&path->bytes, bytes);
 	if (!path->stack_sent) {

@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
+use clap::{
+    Arg, ArgGroup, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, error::ErrorKind,
+    parser::ValueSource,
+};
 
 use crate::{
     calls::{Terms, trial},
@@ -16,7 +19,7 @@ use crate::{
     recording::{Level, Pid},
     sql::Literals,
     target::Target,
-    units::{MB, Moment, parse_duration, parse_size},
+    units::{MB, Moment, parse_age, parse_duration, parse_size},
 };
 
 /// Shows what a PostgreSQL server's memory is, who took it and what to do.
@@ -24,12 +27,34 @@ use crate::{
 /// With no command, it shows the live screen, or plain text for each tick when piped. It needs no
 /// extension, restart or login, and never stops or writes to a backend.
 #[derive(Parser)]
-#[command(name = "pgmemtrace", version, args_conflicts_with_subcommands = true)]
+#[command(name = "pgmemtrace", version)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Command>,
     #[command(flatten)]
     pub watch: Watch,
+    /// Log each step of attaching, and each check that fails
+    #[arg(short, long, global = true, help_heading = None)]
+    pub verbose: bool,
+}
+
+impl Cli {
+    /// Like `parse`, but the live screen's flags are refused before a command, which would ignore them.
+    pub fn from_arguments() -> Self {
+        let mut definition = Self::command();
+        let matches = definition.get_matches_mut();
+        let is_given = |flag: &&Arg| {
+            !flag.is_global_set()
+                && matches.try_contains_id(flag.get_id().as_str()).is_ok_and(|is_set| is_set)
+                && matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine)
+        };
+        let misplaced = definition.get_arguments().find(is_given).and_then(Arg::get_long);
+        if let Some((flag, command)) = misplaced.zip(matches.subcommand_name()) {
+            let message = format!("--{flag} comes before `{command}`: put a command's flags after it");
+            definition.error(ErrorKind::ArgumentConflict, message).exit();
+        }
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+    }
 }
 
 #[derive(Subcommand)]
@@ -115,14 +140,17 @@ impl TargetFlags {
         let named = self.pid_of.clone().map(Target::Named);
         named
             .or(self.pid.map(Target::Pid))
-            .or(self.pgdata.clone().map(Target::Directory))
+            .or(self
+                .pgdata
+                .as_ref()
+                .map(|path| Target::Directory(std::path::absolute(path).unwrap_or(path.clone()))))
             .unwrap_or(Target::Lone)
     }
 }
 
 #[derive(Args, Default)]
 pub struct Source {
-    /// Keep string literals and comments in statements, passwords included
+    /// Keep values and comments in statements, passwords included
     #[arg(long)]
     literals: bool,
     /// Use /proc alone, as where BPF cannot load
@@ -190,15 +218,18 @@ pub struct Record {
     /// A directory of recordings, of which the oldest are thinned and then deleted
     #[arg(long)]
     pub dir: Option<PathBuf>,
-    /// How long --dir keeps recordings
-    #[arg(long, default_value = "7d", value_parser = parse_duration, requires = "dir")]
+    /// How long --dir keeps recordings, such as 12h or 30d
+    #[arg(long, default_value = "7d", value_parser = parse_age, requires = "dir")]
     pub keep: Duration,
-    /// How much --dir keeps of each cluster
+    /// How much --dir keeps, of all clusters together
     #[arg(long, default_value = "1GB", value_parser = parse_max_size, requires = "dir")]
     pub max_size: u64,
     /// Record every cluster on the host, each into a directory of its own under --dir
     #[arg(long, conflicts_with_all = ["target", "output", "trace"])]
     pub all: bool,
+    /// The most clusters that --all follows at once
+    #[arg(long, default_value = "32", value_name = "COUNT", value_parser = clap::value_parser!(u16).range(1..), requires = "all")]
+    pub max_clusters: u16,
     /// Serve OpenMetrics at /metrics: on a port of the loopback address, or on HOST:PORT
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     pub listen: Option<SocketAddr>,

@@ -10,7 +10,9 @@ mod findings;
 mod heap;
 mod kernel;
 mod live;
+mod logging;
 mod model;
+mod outlet;
 mod postgres;
 mod present;
 mod process;
@@ -25,12 +27,8 @@ mod text;
 mod tui;
 mod units;
 
-use std::{
-    io::{self, Write},
-    process::ExitCode,
-};
+use std::{io, process::ExitCode};
 
-use clap::Parser;
 use tokio::time::Instant;
 
 /// Each thread that waits for several things has a small runtime of its own.
@@ -59,10 +57,14 @@ fn is_broken_pipe(error: &anyhow::Error) -> bool {
 }
 
 fn main() -> ExitCode {
-    match commands::run(cli::Cli::parse()) {
+    let cli = cli::Cli::from_arguments();
+    let Ok(_logging) = logging::start(cli.verbose).inspect_err(|error| eprintln!("pgmemtrace: {error}"))
+    else {
+        return ExitCode::FAILURE;
+    };
+    match commands::run(cli) {
         Err(error) if !is_broken_pipe(&error) => {
-            // Its causes may quote a file or a process.
-            let _ = writeln!(io::stderr(), "pgmemtrace: {}", &*text::Text::from(format!("{error:#}")));
+            log::error!("pgmemtrace: {error:#}");
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

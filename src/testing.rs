@@ -32,23 +32,23 @@ pub enum Corruption {
     Bytes { compressed: bool, changes: Vec<(Index, u8)>, cut: Option<Index> },
     /// Every field with one of these names, in every so many lines, gets an extreme value of its type.
     Fields { changes: Vec<(Index, Index)>, every: usize, number: u64 },
+    /// Every number that is large enough to be a size, or every number, gets one value. With `from_key_frame`,
+    /// the recording starts at its last key frame, whose summary of the past is then believed.
+    Figures { smallest: u64, number: u64, from_key_frame: bool },
     /// Lines are put in other lines' places.
     Lines(Vec<(Index, Index)>),
 }
 
 pub fn corruptions() -> impl Strategy<Value = Corruption> {
     let byte = prop_oneof![9 => b'0'..=b'9', 1 => any::<u8>()];
-    // Sums of absurd figures wrap around in a release, which a debug build would take for a fault.
-    let numbers: &[u64] = if cfg!(debug_assertions) {
-        &[0, 1, 255]
-    } else {
-        &[0, 1, 255, 1 << 31, 1 << 40, i64::MAX as u64, u64::MAX]
-    };
+    let numbers: &[u64] = &[0, 1, 255, 1 << 31, u32::MAX as u64, 1 << 40, i64::MAX as u64, u64::MAX];
     prop_oneof![
         1 => (any::<bool>(), vec((any::<Index>(), byte), 1..300), any::<Option<Index>>())
             .prop_map(|(compressed, changes, cut)| Corruption::Bytes { compressed, changes, cut }),
         3 => (vec(any::<(Index, Index)>(), 1..12), 1..4usize, select(numbers))
             .prop_map(|(changes, every, number)| Corruption::Fields { changes, every, number }),
+        1 => (select(&[0, 1 << 12, 1 << 20][..]), select(numbers), any::<bool>())
+            .prop_map(|(smallest, number, from_key_frame)| Corruption::Figures { smallest, number, from_key_frame }),
         1 => vec(any::<(Index, Index)>(), 1..20).prop_map(Corruption::Lines),
     ]
 }
@@ -81,6 +81,44 @@ fn make_extreme(value: &mut Value, choice: &Index, number: u64) {
     }
 }
 
+/// These are narrower than 64 bits, so an extreme value would only make its line unreadable.
+const NARROW: [&str; 14] = [
+    "pgmemtrace",
+    "pid",
+    "leader",
+    "postmaster",
+    "port",
+    "oom_score_adj",
+    "signal",
+    "arenas",
+    "buffers",
+    "max_connections",
+    "max_parallel_workers",
+    "autovacuum_max_workers",
+    "workers",
+    "query_id",
+];
+
+fn replace_figures(value: &mut Value, smallest: u64, number: u64) {
+    match value {
+        Value::Number(figure) if figure.as_u64() >= Some(smallest) => *value = json!(number),
+        Value::Array(items) => items.iter_mut().for_each(|item| replace_figures(item, smallest, number)),
+        Value::Object(fields) => {
+            for (name, field) in fields.iter_mut().filter(|(name, _)| !NARROW.contains(&name.as_str())) {
+                // The entries of these lists start with a narrow number.
+                if let ("tree" | "segments", Value::Array(entries)) = (name.as_str(), &mut *field) {
+                    let figures =
+                        entries.iter_mut().filter_map(Value::as_array_mut).flat_map(|entry| &mut entry[1..]);
+                    figures.for_each(|figure| replace_figures(figure, smallest, number));
+                } else if name != "fastest_grower" {
+                    replace_figures(field, smallest, number);
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
 impl Corruption {
     /// What it makes of the recording of format version 1.
     pub fn apply(&self) -> Vec<u8> {
@@ -107,6 +145,11 @@ impl Corruption {
                         chosen.for_each(|(_, choice)| make_extreme(field, choice, *number));
                     });
                 }
+            }
+            Self::Figures { smallest, number, from_key_frame } => {
+                let last_header = lines.iter().rposition(|line| line["pgmemtrace"] == 1).unwrap();
+                lines.drain(..if *from_key_frame { last_header } else { 0 });
+                lines.iter_mut().for_each(|line| replace_figures(line, *smallest, *number));
             }
             Self::Lines(moves) => {
                 moves.iter().for_each(|(from, to)| *to.get_mut(&mut lines) = from.get(&LINES).clone());

@@ -1,169 +1,216 @@
 //! A directory of recordings that keeps itself within an age and a size.
 
+mod files;
 mod thinning;
+mod tidying;
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
+    io::{self, Write},
     path::{Path, PathBuf},
-    thread::{self, JoinHandle},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use itertools::Itertools;
 
+pub use self::files::cluster_names;
+use self::files::{Kind, file_name};
 use crate::{
-    model::State,
-    recording::{Recording, Tick, Writer, create_private, create_private_directory},
+    recording::{ClockSteps, Tick, create_private, create_private_directory},
     units::Time,
 };
 
-const PREFIX: &str = "recording-";
-const WHOLE: &str = ".jsonl.zst";
-const THINNED: &str = ".thin.jsonl.zst";
-const UNFINISHED: &str = ".thin.tmp";
 const LONGEST_FILE: Duration = Duration::from_secs(3600);
-/// A file takes at most this fraction of the size, and of the age.
+/// The files that are being written take at most this fraction of the size, and of the age.
 const PARTS: u32 = 16;
+const AFTER_A_FAILURE: Duration = Duration::from_secs(60);
+/// A thinning that is cut short loses nothing, so the end does not wait long for one.
+const LAST_TIDY: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Retention {
     pub age: Duration,
+    /// For all clusters together.
     pub bytes: u64,
 }
 
-pub struct Archive {
-    directory: PathBuf,
+impl Retention {
+    fn longest_file(self) -> Duration {
+        LONGEST_FILE.min(self.age / PARTS)
+    }
+}
+
+/// What the writers share with the thread that tidies.
+struct Shelf {
+    root: PathBuf,
+    /// The recordings are in a directory for each cluster.
+    has_clusters: bool,
     retention: Retention,
-    /// Locked for as long as this recorder runs.
+    open_files: Mutex<BTreeSet<PathBuf>>,
     _lock: File,
-    current: Option<(Time, Writer<File>)>,
-    tidying: Option<JoinHandle<Result<()>>>,
 }
 
-struct Entry {
+enum Request {
+    Tidy,
+    /// It is answered once the pass that is under way has ended.
+    Stop(mpsc::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Archive {
+    shelf: Arc<Shelf>,
+    requests: mpsc::Sender<Request>,
+}
+
+/// Tidies an archive once it is started.
+pub struct Tidier(Arc<Shelf>, mpsc::Receiver<Request>);
+
+/// The files of one cluster, one after another.
+pub struct Rotation {
+    archive: Archive,
+    directory: PathBuf,
+    /// Of the current file's first tick.
+    started: Option<(Time, ClockSteps)>,
+}
+
+/// A file that is created by its first write, so that creating it can be tried again like any write.
+pub struct ArchiveFile {
+    archive: Archive,
     path: PathBuf,
-    started: Time,
-    suffix: &'static str,
-    bytes: u64,
-    modified: Time,
+    file: Option<File>,
 }
 
-/// Only what an archive itself names so, oldest first.
-/// A recording that someone has copied in or renamed is not.
-fn own_files(directory: &Path) -> Result<Vec<Entry>> {
-    let entries = fs::read_dir(directory)?.flatten().filter_map(|entry| {
-        let name = entry.file_name().into_string().ok()?;
-        let (stamp, suffix) = [THINNED, UNFINISHED, WHOLE]
-            .iter()
-            .find_map(|suffix| Some((name.strip_suffix(suffix)?, *suffix)))?;
-        let started = Time::from_compact(stamp.strip_prefix(PREFIX)?)?;
-        let metadata = entry.metadata().ok().filter(fs::Metadata::is_file)?;
-        let is_ours = metadata.len() == 0 || suffix == UNFINISHED || Recording::open(&entry.path()).is_ok();
-        is_ours.then_some(Entry {
-            path: entry.path(),
-            started,
-            suffix,
-            bytes: metadata.len(),
-            modified: metadata.modified().ok()?.try_into().ok()?,
-        })
-    });
-    Ok(entries.sorted_by_key(|entry| entry.started).collect())
-}
-
-fn path_in(directory: &Path, started: Time, suffix: &str) -> PathBuf {
-    directory.join(format!("{PREFIX}{}{suffix}", started.compact()))
-}
-
-/// The whole file goes only once the thinned one is safely in its place.
-fn thin(directory: &Path, entry: &mut Entry) -> Result<()> {
-    let (unfinished, thinned) =
-        (path_in(directory, entry.started, UNFINISHED), path_in(directory, entry.started, THINNED));
-    let write = || -> Result<u64> {
-        let mut writer = Writer::new(create_private(&unfinished)?, true);
-        thinning::thin(&Recording::open(&entry.path)?, &mut writer)?;
-        let file = writer.output();
-        file.set_modified(entry.modified.into())?;
-        file.sync_all()?;
-        Ok(file.metadata()?.len())
-    };
-    let bytes = write().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
-    fs::rename(&unfinished, &thinned)?;
-    fs::remove_file(std::mem::replace(&mut entry.path, thinned))?;
-    entry.bytes = bytes;
-    Ok(())
-}
-
-/// Makes room for the file that starts at `current`: by thinning the oldest first, and only then by deleting.
-fn tidy(directory: &Path, retention: Retention, current: Time) -> Result<()> {
-    let earlier = own_files(directory)?.into_iter().filter(|entry| entry.started < current);
-    let (expired, mut kept): (Vec<Entry>, Vec<Entry>) = earlier.partition(|entry| {
-        entry.suffix == UNFINISHED || entry.bytes == 0 || current.since(entry.modified) > retention.age
-    });
-    expired.iter().try_for_each(|entry| fs::remove_file(&entry.path))?;
-
-    let room = retention.bytes - retention.bytes / u64::from(PARTS);
-    let mut total: u64 = kept.iter().map(|entry| entry.bytes).sum();
-    for entry in kept.iter_mut().filter(|entry| entry.suffix == WHOLE) {
-        if total > room {
-            total -= entry.bytes;
-            // Where even that finds no room, deleting makes some.
-            let _ = thin(directory, entry);
-            total += entry.bytes;
-        }
+impl Shelf {
+    fn open_files(&self) -> MutexGuard<'_, BTreeSet<PathBuf>> {
+        self.open_files.lock().unwrap_or_else(PoisonError::into_inner)
     }
-    for entry in &kept {
-        if total > room {
-            fs::remove_file(&entry.path)?;
-            total -= entry.bytes;
-        }
+
+    fn is_open(&self, path: &Path) -> bool {
+        self.open_files().contains(path)
     }
-    Ok(())
+
+    fn remove_if_unused(&self, directory: &Path) -> bool {
+        let is_used = self.open_files().iter().any(|path| path.starts_with(directory));
+        !is_used && fs::remove_dir(directory).is_ok()
+    }
 }
 
 impl Archive {
-    pub fn open(directory: &Path, retention: Retention) -> Result<Self> {
-        create_private_directory(directory)?;
-        let lock = File::open(directory).with_context(|| format!("cannot open {}", directory.display()))?;
+    pub fn open(root: &Path, retention: Retention, has_clusters: bool) -> Result<(Self, Tidier)> {
+        create_private_directory(root)?;
+        let lock = File::open(root).with_context(|| format!("cannot open {}", root.display()))?;
         ensure!(
             lock.try_lock().is_ok(),
             "another pgmemtrace is recording into {}: choose another directory",
-            directory.display()
+            root.display()
         );
-        Ok(Self { directory: directory.to_owned(), retention, _lock: lock, current: None, tidying: None })
+        nix::unistd::eaccess(root, nix::unistd::AccessFlags::W_OK)
+            .with_context(|| format!("cannot write to {}", root.display()))?;
+        let open_files = Mutex::default();
+        let shelf =
+            Arc::new(Shelf { root: root.to_owned(), has_clusters, retention, open_files, _lock: lock });
+        let (requests, inbox) = mpsc::channel();
+        Ok((Self { shelf: shelf.clone(), requests }, Tidier(shelf, inbox)))
     }
 
-    pub fn path(&self) -> &Path {
+    /// `cluster` names its directory, if the archive has one for each.
+    pub fn rotation(&self, cluster: Option<&str>) -> Rotation {
+        let directory = cluster.map_or_else(|| self.shelf.root.clone(), |name| self.shelf.root.join(name));
+        Rotation { archive: self.clone(), directory, started: None }
+    }
+
+    /// Waits for the tidying that has been asked for.
+    pub fn close(self) {
+        let (answer, answered) = mpsc::channel();
+        if self.requests.send(Request::Stop(answer)).is_ok() {
+            let _ = answered.recv_timeout(LAST_TIDY);
+        }
+    }
+}
+
+impl Tidier {
+    /// Tidies now, whenever a file is finished, and as time passes though no cluster is running.
+    pub fn start(self) -> io::Result<()> {
+        thread::Builder::new().name("tidier".to_owned()).spawn(move || self.run()).map(drop)
+    }
+
+    fn run(self) {
+        let Self(shelf, requests) = self;
+        let (mut known_failures, mut stop) = (Vec::new(), None);
+        loop {
+            let failures = tidying::tidy(&shelf);
+            for failure in failures.iter().filter(|failure| !known_failures.contains(*failure)) {
+                log::warn!("{failure}. It will be tried again.");
+            }
+            let longest = if failures.is_empty() { LONGEST_FILE } else { AFTER_A_FAILURE };
+            known_failures = failures;
+            if stop.is_some() {
+                return;
+            }
+            let first = match requests.recv_timeout(shelf.retention.longest_file().min(longest)) {
+                Err(mpsc::RecvTimeoutError::Disconnected) | Ok(Request::Stop(_)) => return,
+                request => request.ok(),
+            };
+            for request in first.into_iter().chain(requests.try_iter()) {
+                if let Request::Stop(answer) = request {
+                    stop = Some(answer);
+                }
+            }
+        }
+    }
+}
+
+impl Rotation {
+    pub fn directory(&self) -> &Path {
         &self.directory
     }
 
-    pub fn write(&mut self, tick: &Tick, before: &State) -> Result<()> {
-        let Retention { age, bytes } = self.retention;
-        let is_full = |(started, writer): &mut (Time, Writer<File>)| {
-            tick.at.since(*started) >= LONGEST_FILE.min(age / PARTS)
-                || writer.output().metadata().is_ok_and(|file| file.len() >= bytes / u64::from(PARTS))
+    /// The file that `tick` starts, if it starts one. The current file has `written` bytes.
+    pub fn next_file(&mut self, tick: &Tick, written: u64) -> Option<ArchiveFile> {
+        let shelf = &self.archive.shelf;
+        let share = shelf.retention.bytes / u64::from(PARTS) / shelf.open_files().len().max(1) as u64;
+        let has_room = |(started, steps): (Time, ClockSteps)| {
+            steps == tick.clock_steps
+                && tick.at.since(started) < shelf.retention.longest_file()
+                && written < share
         };
-        let closed = self.current.take_if(is_full).map(|(_, mut writer)| writer.end_segment());
-        let writer = match &mut self.current {
-            Some((_, writer)) => writer,
+        if self.started.is_some_and(has_room) {
+            return None;
+        }
+        self.started = Some((tick.at, tick.clock_steps));
+        let path = self.directory.join(file_name(tick.at, Kind::Whole));
+        shelf.open_files().insert(path.clone());
+        Some(ArchiveFile { archive: self.archive.clone(), path, file: None })
+    }
+}
+
+impl Write for ArchiveFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let file = match &mut self.file {
+            Some(file) => file,
             None => {
-                if self.tidying.as_ref().is_none_or(JoinHandle::is_finished) {
-                    let (directory, retention, now) = (self.directory.clone(), self.retention, tick.at);
-                    self.tidying = Some(thread::spawn(move || tidy(&directory, retention, now)));
-                }
-                let file = create_private(&path_in(&self.directory, tick.at, WHOLE))?;
-                &mut self.current.insert((tick.at, Writer::new(file, true))).1
+                let directory = self.path.parent().expect("it is in a directory");
+                let created = create_private_directory(directory).and_then(|()| create_private(&self.path));
+                self.file.insert(created.map_err(|error| {
+                    let kind = error.downcast_ref().map_or(io::ErrorKind::Other, io::Error::kind);
+                    io::Error::new(kind, format!("{error:#}"))
+                })?)
             }
         };
-        writer.write(tick, before)?;
-        Ok(closed.unwrap_or(Ok(()))?)
+        file.write(bytes)
     }
 
-    pub fn close(&mut self) -> Result<()> {
-        self.current.take().into_iter().try_for_each(|(_, mut writer)| writer.end_segment())?;
-        self.tidying
-            .take()
-            .into_iter()
-            .try_for_each(|tidying| tidying.join().expect("tidying does not panic"))
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.as_ref().map_or(Ok(()), File::sync_all)
+    }
+}
+
+impl Drop for ArchiveFile {
+    fn drop(&mut self) {
+        self.archive.shelf.open_files().remove(&self.path);
+        let _ = self.archive.requests.send(Request::Tidy);
     }
 }

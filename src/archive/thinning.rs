@@ -1,4 +1,4 @@
-//! Rewrites a recording with a tick or two for each minute, keeping its peaks and its events.
+//! Rewrites a recording with a tick or two for each minute, keeping its peaks, events and totals.
 
 use std::{cmp::Reverse, io::Write, time::Duration};
 
@@ -7,8 +7,8 @@ use itertools::Itertools;
 
 use crate::{
     model::{Model, State},
-    recording::{Backend, Entry, Recording, Tick, Update, Writer},
-    units::{MB, Time},
+    recording::{Backend, Entry, Growth, Recording, StatementGroups, Tick, Update, Writer},
+    units::{Gain, MB, Time},
 };
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -39,8 +39,10 @@ impl<W: Write> Thinner<'_, W> {
         carried.growth.extend(tick.growth);
         carried.events.extend(tick.events);
         carried.trace = tick.trace.or(carried.trace.take());
-        carried.lost_events += tick.lost_events;
-        carried.cost_us += tick.cost_us;
+        carried.more_statements.extend(tick.more_statements);
+        carried.lost_events.gain(tick.lost_events);
+        carried.lost_ticks.gain(tick.lost_ticks);
+        carried.cost_us.gain(tick.cost_us);
     }
 
     fn write(&mut self) -> Result<()> {
@@ -48,11 +50,15 @@ impl<W: Write> Thinner<'_, W> {
         let unborn = Backend::default();
         let as_written =
             |backend: &Backend| written.backends.get(&backend.pid).filter(|old| old.born == backend.born);
-        let departures = self
-            .departed
-            .drain(..)
-            .filter(|backend| as_written(backend).is_some() || backend.counters.peak_private >= NOTABLE);
-        let departures = departures.map(|backend| {
+        let mut tick = std::mem::take(&mut self.carried);
+        let (departures, brief): (Vec<Backend>, Vec<Backend>) = (self.departed.drain(..))
+            .partition(|backend| as_written(backend).is_some() || backend.counters.peak_private >= NOTABLE);
+        for backend in brief {
+            let sum = tick.more_processes.get_or_insert_default();
+            sum.count.gain(1);
+            sum.counters.add(&backend.counters);
+        }
+        let departures = departures.into_iter().map(|backend| {
             let update = backend.update_since(as_written(&backend).unwrap_or(&unborn)).unwrap_or_default();
             Update { pid: backend.pid, exited: Some(now.at), ..update }
         });
@@ -64,22 +70,27 @@ impl<W: Write> Thinner<'_, W> {
             Backend { contexts, ..backend.clone() }.update_since(old)
         });
 
-        let mut tick = std::mem::take(&mut self.carried);
         let was_running =
             |pid, started| written.running.get(&pid).is_some_and(|running| running.started == started);
         tick.statements.sort_by_key(|statement| {
             Reverse((was_running(statement.pid, statement.started), statement.peak_bytes))
         });
-        tick.statements.truncate(MOST_STATEMENTS + written.running.len());
+        let mut rest = StatementGroups::default();
+        let listed = tick.statements.len().min(MOST_STATEMENTS + written.running.len());
+        tick.statements.drain(listed..).for_each(|run| rest.add(&run));
+        tick.more_statements.drain(..).for_each(|group| rest.merge(group));
+        rest.condense(2 * MOST_STATEMENTS);
+        tick.more_statements = rest.by_peak();
         tick.statements.extend(
             now.running
                 .values()
                 .filter(|running| written.running.get(&running.pid) != Some(running))
                 .cloned(),
         );
-        tick.growth = tick.growth.into_iter().k_largest_by_key(MOST_STACKS, |growth| growth.bytes).collect();
+        tick.growth = Growth::heaviest(tick.growth, MOST_STACKS);
         let tick = Tick {
             at: now.at,
+            clock_steps: now.clock_steps,
             cluster: (now.cluster != written.cluster).then(|| now.cluster.clone()),
             host: Some(now.host.clone()),
             shared: (now.shared != written.shared).then(|| now.shared.clone()),
@@ -97,7 +108,7 @@ impl<W: Write> Thinner<'_, W> {
         let (last, peak) =
             (minute.len().saturating_sub(1), minute.iter().position_max_by_key(|(_, total)| *total));
         // A peak that barely stands out from the end of the minute is not worth a tick.
-        let peak = peak.filter(|peak| minute[*peak].1 > minute[last].1 + minute[last].1 / 100);
+        let peak = peak.filter(|peak| minute[*peak].1 > minute[last].1.saturating_add(minute[last].1 / 100));
         for (at, (tick, _)) in minute.into_iter().enumerate() {
             let is_first = self.output.history.cluster.at(Time::MAX).is_none();
             self.take(tick);

@@ -42,7 +42,8 @@ pub fn add_static_methods(binary: &Binary, functions: &mut FxHashMap<&str, Range
     };
     for (constructor, names) in TYPES {
         let Some(extent) = functions.get(constructor).cloned() else { continue };
-        let addresses = addresses_in(binary.code(&extent).unwrap_or_default(), extent.start);
+        let Some(code) = binary.bytes_at(&extent) else { continue };
+        let addresses = addresses_in(&code, extent.start);
         if let Ok(methods) = addresses.unique().filter_map(table_at).exactly_one() {
             functions.extend(names.into_iter().zip(methods));
         }

@@ -21,6 +21,7 @@ use self::plan::Plan;
 use crate::{
     collect::Inspector,
     kernel::{Cgroups, read_host, uprobes::Uprobes},
+    process::read_stat,
     recording::{Level, Pid, Trace},
     stacks::Stacks,
     text::Text,
@@ -49,6 +50,7 @@ impl Terms {
 
 pub struct Window {
     terms: Terms,
+    postmaster: Pid,
     inspector: Arc<Inspector>,
     plan: Plan,
     /// Before `uprobes`, so that the probes go first.
@@ -57,6 +59,8 @@ pub struct Window {
     stacks: Stacks,
     /// By path.
     frames: FxHashMap<u64, Vec<Text>>,
+    /// By address.
+    context_names: FxHashMap<u64, Text>,
     opened: Instant,
     trace: Trace,
 }
@@ -75,9 +79,23 @@ fn check_pressure(postmaster: Pid) -> Result<()> {
     Ok(())
 }
 
+/// A child inherits its parent's breakpoints, and then pays for them outside any budget.
+pub fn check_traceable(pid: Pid, postmaster: Pid) -> Result<()> {
+    ensure!(
+        pid != postmaster,
+        "{pid} is the postmaster, whose probes every new backend would inherit: choose a backend"
+    );
+    let is_backend = read_stat(pid).is_some_and(|stat| stat.ppid as Pid == postmaster);
+    ensure!(is_backend, "backend {pid} has exited");
+    Ok(())
+}
+
 impl Window {
     /// Attaches to `backends` and starts counting.
     pub fn open(terms: Terms, inspector: Arc<Inspector>, postmaster: Pid, backends: &[Pid]) -> Result<Self> {
+        if let [only] = backends {
+            check_traceable(*only, postmaster)?;
+        }
         check_pressure(postmaster)?;
         let server = &inspector.server;
         let status = Process::new(postmaster as i32)?.status()?;
@@ -91,19 +109,20 @@ impl Window {
             }
             Level::Palloc => server.image.clone(),
         };
-        let plan = Plan::new(terms.level, image, costs.returning.is_some());
+        let plan = Plan::new(terms.level, image, costs.returning.is_some())?;
         ensure!(!plan.probes.is_empty(), "none of the functions to trace is exported: try the other --level");
         let code = server.image.binary.section(".text").context("the server's binary has no code")?.addresses;
         let mut uprobes = Uprobes::load(|constants| {
             (constants.code_start, constants.code_end) =
-                (code.start + server.image.bias, code.end + server.image.bias);
+                (server.image.loaded(code.start), server.image.loaded(code.end));
             constants.current_context = server.address("CurrentMemoryContext");
             (constants.alloc_set_tag, constants.major) = (server.layout.tag_alloc_set, server.layout.major);
             constants.levels_below_tracer = status.nspid.map_or(0, |pids| pids.len() as u32 - 1);
             constants.path_words = path_words;
             if plan.probes.iter().any(|probe| probe.by_caller) {
                 constants.resizer_start = plan.resizers.clone().map(|extent| extent.start);
-                constants.resizer_size = plan.resizers.clone().map(|extent| extent.end - extent.start);
+                constants.resizer_size =
+                    plan.resizers.clone().map(|extent| extent.end.wrapping_sub(extent.start));
             }
         })?;
         uprobes.define_sites(&plan.probes.iter().map(|probe| probe.site(costs.of(probe))).collect_vec())?;
@@ -118,12 +137,14 @@ impl Window {
         ];
         let mut window = Self {
             terms,
+            postmaster,
             stacks: Stacks::new(postmaster, server.file_name.clone()),
             inspector,
             plan,
             links: Vec::new(),
             uprobes,
             frames: FxHashMap::default(),
+            context_names: FxHashMap::default(),
             opened: Instant::now(),
             trace: Trace {
                 level: terms.level,
@@ -149,6 +170,7 @@ impl Window {
     }
 
     pub fn add(&mut self, pid: Pid) -> Result<()> {
+        check_traceable(pid, self.postmaster)?;
         if self.trace.pids.len() >= MOST_BACKENDS {
             let note = Text::from(format!(
                 "Only {MOST_BACKENDS} backends are traced in one window, the busiest first"
@@ -181,7 +203,9 @@ impl Window {
     /// What the backend that has lost the most time may still lose.
     fn budget_left(&self) -> Option<Duration> {
         let allowed = ALLOWANCE + self.opened.elapsed().mul_f64(self.terms.budget?);
-        let by_backend = self.uprobes.threads().into_iter().map(|thread| (thread.pid, thread.cost_ns));
+        // A cost that cannot be read cannot be kept within a budget.
+        let Ok(threads) = self.uprobes.threads() else { return Some(Duration::ZERO) };
+        let by_backend = threads.into_iter().map(|thread| (thread.pid, thread.cost_ns));
         let worst = by_backend.into_grouping_map().sum().into_values().max().unwrap_or(0);
         Some(allowed.saturating_sub(Duration::from_nanos(worst) + TIME_TO_CLOSE))
     }
@@ -210,12 +234,12 @@ impl Window {
         self.opened.elapsed().as_millis() as f64 / 1e3
     }
 
-    pub fn so_far(&mut self) -> Trace {
+    pub fn so_far(&mut self) -> Result<Trace> {
         self.trace.covered_seconds = self.covered_seconds();
         self.summarise(50)
     }
 
-    pub fn close(mut self, reason: &str) -> Trace {
+    pub fn close(mut self, reason: &str) -> Result<Trace> {
         self.uprobes.globals().enabled = 0;
         self.trace.covered_seconds = self.covered_seconds();
         self.trace.ended = Some(reason.into());

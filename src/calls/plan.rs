@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use anyhow::Result;
+
 use super::{
     methods::add_static_methods,
     placement::{Needs, Placement, place},
@@ -13,6 +15,7 @@ use crate::{
 };
 
 const NO_REGISTER: u8 = 0xff;
+const LONGEST_FUNCTION: usize = 1 << 20;
 
 #[derive(Clone, Copy)]
 pub struct Function {
@@ -111,10 +114,11 @@ impl Probe {
             return_probe: returns,
             ignores_null: action == Action::ACTION_RELEASE,
         };
-        let placement = place(image.binary.code(&extent)?, &needs)?;
+        let placement =
+            place(&image.binary.bytes_at(&extent).filter(|code| code.len() <= LONGEST_FUNCTION)?, &needs)?;
         Some(Self {
             function,
-            address: image.bias + extent.start + placement.offset,
+            address: image.loaded(extent.start + placement.offset),
             placement,
             returns,
             by_caller: false,
@@ -153,9 +157,10 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(level: Level, image: Image, may_probe_returns: bool) -> Self {
+    pub fn new(level: Level, image: Image, may_probe_returns: bool) -> Result<Self> {
         let binary = image.binary.clone();
-        let mut exports = binary.exports();
+        let symbols = binary.exports()?;
+        let mut exports = symbols.functions();
         add_static_methods(&binary, &mut exports);
         let probe_as = |symbol: &str, function: Function| {
             Probe::new(function, &image, exports.get(symbol)?.clone(), may_probe_returns)
@@ -197,7 +202,7 @@ impl Plan {
         probes.dedup_by_key(|probe| probe.address);
 
         let loaded = |symbol: &str| {
-            exports.get(symbol).map(|extent| extent.start + image.bias..extent.end + image.bias)
+            exports.get(symbol).map(|extent| image.loaded(extent.start)..image.loaded(extent.end))
         };
         let callers = ALLOCATING
             .iter()
@@ -206,14 +211,18 @@ impl Plan {
             .collect();
         let resizers =
             ["AllocSetRealloc", "GenerationRealloc"].map(|symbol| loaded(symbol).unwrap_or_default());
-        Self { callers, resizers, image, probes, missing }
+        Ok(Self { callers, resizers, image, probes, missing })
     }
 
     /// The function that a call to a method was made through, given where it returns to. That is
     /// either within the function, or just after a call to it, if it ended by jumping to the method.
     pub fn called_through(&self, probe: &Probe, returns_to: u64) -> &'static str {
-        let called =
-            self.image.bytes_at(returns_to.wrapping_sub(5)).filter(|call| call.len() >= 5 && call[0] == 0xe8);
+        let after_call = self.image.in_file(returns_to);
+        let called = self
+            .image
+            .binary
+            .bytes_at(&(after_call.wrapping_sub(5)..after_call))
+            .filter(|call| call[0] == 0xe8);
         let called = called.map(|call| returns_to.wrapping_add_signed((call.int(1) as i32).into()));
         let caller = self
             .callers

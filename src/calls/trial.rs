@@ -15,7 +15,8 @@ use itertools::Itertools;
 use super::plan::{Probe, from_libc};
 use crate::{
     kernel::{cpu_time, uprobes::Uprobes},
-    process::{Image, Maps},
+    process::{Allowance, Image, Maps},
+    units::MB,
 };
 
 /// The hidden subcommand that runs `child`.
@@ -111,8 +112,12 @@ pub fn run(seccomp: bool, path_words: u32) -> Result<Costs> {
         let mut sites = Vec::new();
         for (address, returns) in addresses.split(' ').zip([false, false, true]) {
             let address: u64 = address.parse()?;
-            let image = Image::open(child.id(), maps.containing(address).context("its code is not mapped")?)?;
-            let extent: Range<u64> = address - image.bias..address - image.bias + 8;
+            let image = Image::open(
+                child.id(),
+                maps.containing(address).context("its code is not mapped")?,
+                &Allowance::new(MB),
+            )?;
+            let extent: Range<u64> = image.in_file(address)..image.in_file(address) + 8;
             let probe = Probe::new(from_libc("trial", 0), &image, extent, returns)
                 .context("its code did not decode")?;
             sites.push(probe.site(0));

@@ -1,6 +1,6 @@
 //! All that is known of one run of a postmaster, and holds for each of its backends.
 
-use std::{fs, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
@@ -9,11 +9,12 @@ use crate::{
     heap::Allocator,
     kernel::bpf,
     postgres::{Layout, Names, SETTINGS, Segment, Server, SharedMemory, Status, StatusArray, read_title},
-    process::{Maps, Memory, Remote, proc_path},
+    process::{Maps, Memory, Remote, read_proc},
     recording::{Cluster, ContextTotal, Pid},
     sql::Literals,
     target::Postmaster,
     text::Text,
+    units::MB,
 };
 
 pub struct Attachment {
@@ -26,27 +27,47 @@ pub struct Attachment {
     pub dynahash: u64,
 }
 
+fn find_shared(postmaster: Pid, maps: &Maps) -> (Option<SharedMemory>, Option<StatusArray>) {
+    let Some(shared) = SharedMemory::find(postmaster, maps) else {
+        log::debug!("postmaster {postmaster}: no shared mapping starts with PostgreSQL's magic number");
+        return (None, None);
+    };
+    let statuses = StatusArray::find(&shared);
+    match &statuses {
+        Ok(array) => {
+            log::debug!("postmaster {postmaster}: found its status entries, of {} bytes", array.entry_size)
+        }
+        Err(fault) => log::debug!("postmaster {postmaster}: no status entries: {fault}"),
+    }
+    (Some(shared), statuses.ok())
+}
+
 impl Attachment {
     pub fn new(postmaster: Postmaster, literals: Literals) -> Result<Self> {
         let pid = postmaster.pid;
-        let open = || -> Result<_> {
-            let maps = Maps::read(pid)?;
-            Ok((Server::open(pid, &maps)?, Remote::open(pid)?, maps))
-        };
-        let (mut server, mut memory, maps) =
+        log::debug!("postmaster {pid}: attaching; its data directory is {}", postmaster.data_directory);
+        let open = || -> Result<_> { Ok((postmaster.verify()?, Maps::read(pid)?)) };
+        let ((mut server, mut memory), maps) =
             open().with_context(|| format!("cannot read the postmaster, {pid}"))?;
+        log::debug!(
+            "postmaster {pid}: {} is version {}, and is read with the layout of {}",
+            server.file_name,
+            server.version.as_deref().unwrap_or("unknown"),
+            server.layout.major
+        );
 
-        let shared = SharedMemory::find(pid, &maps);
-        let statuses = shared.as_ref().and_then(StatusArray::find);
+        let (shared, statuses) = find_shared(pid, &maps);
         let root_tag = server.pointer(&mut memory, "TopMemoryContext").and_then(|root| memory.int(root));
         if statuses.is_some_and(|array| array.entry_size != server.layout.status_size) {
+            log::debug!("postmaster {pid}: failed check: a status entry has that layout's size");
             server.layout.distrust();
         }
-        if let Ok(tag) = root_tag {
-            server.layout.renumber_contexts(tag);
+        match root_tag {
+            Ok(tag) => server.layout.renumber_contexts(tag),
+            Err(fault) => log::debug!("postmaster {pid}: TopMemoryContext: {fault}"),
         }
         let name = server.cluster_name(&mut memory);
-        let allocator = Allocator::find(pid, &maps, &server.image);
+        let allocator = Allocator::find(pid, &mut memory, &maps, &server.image);
         let inspector = Arc::new(Inspector { server, allocator, literals });
         let dynahash = inspector.inspect(pid, 0).dynahash.unwrap_or(0);
         Ok(Self { postmaster, inspector, shared, statuses, name, dynahash })
@@ -66,8 +87,7 @@ impl Attachment {
         let open = |this: &Self| this.statuses.zip(this.shared.as_ref()?.open());
         open(self).or_else(|| {
             let pid = self.postmaster.pid;
-            self.shared = SharedMemory::find(pid, &Maps::read(pid).ok()?);
-            self.statuses = self.shared.as_ref().and_then(StatusArray::find);
+            (self.shared, self.statuses) = find_shared(pid, &Maps::read(pid).ok()?);
             open(self)
         })
     }
@@ -78,7 +98,7 @@ impl Attachment {
     }
 
     pub fn names(&self, pid: Pid) -> Names {
-        let title = || read_title(&fs::read(proc_path(pid, "cmdline")).ok()?, self.name.as_ref());
+        let title = || read_title(&read_proc(pid, "cmdline", MB).ok()?, self.name.as_ref());
         Remote::open(pid).map(|mut memory| Names::read(self.server(), &mut memory, title)).unwrap_or_default()
     }
 
@@ -98,7 +118,7 @@ impl Attachment {
             // BPF can read a name only if its page is mapped, and a library's seldom is.
             let in_library = || {
                 let memory = memory.get_or_insert_with(|| Remote::open(capture.header.pid)).as_mut().ok()?;
-                Some(Text::from_c(&memory.c_string(total.name, 128).ok()?))
+                Some(Text::from_c(&memory.constant(total.name)?))
             };
             let name = self.server().constant(total.name).map(Text::from_c);
             let name = name.or_else(|| Text::from_c(&total.text).non_empty()).or_else(in_library);

@@ -1,6 +1,9 @@
 //! Pieces together why a process died, from signals, exits and the kernel's log.
 
-use std::{cmp::Reverse, time::Duration};
+use std::{
+    cmp::Reverse,
+    time::{Duration, Instant},
+};
 
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -36,6 +39,7 @@ struct Signal {
 
 /// Deaths that are yet to be recorded, while the rest of the story comes in.
 struct Crash {
+    noticed: Instant,
     deaths: Vec<(Time, Death)>,
     others: FxHashMap<Pid, LastState>,
     /// Every process that the cluster had.
@@ -50,8 +54,8 @@ pub struct Deaths {
     marked: FxHashSet<Pid>,
     last_states: FxHashMap<Pid, LastState>,
     crash: Option<Crash>,
-    /// The death that the cluster has yet to recover from.
-    down_since: Option<Time>,
+    /// The death that the cluster has yet to recover from: its time, and its nanoseconds since boot.
+    down_since: Option<(Time, u64)>,
 }
 
 impl LastState {
@@ -67,7 +71,7 @@ impl LastState {
                 ContextTotal::by_name(largest.max_by_key(|_, context| context.total_bytes).into_values());
             self.contexts_from = self.contexts_from.or(Some(at));
         }
-        self.contexts.truncate(MOST_CONTEXTS);
+        ContextTotal::keep_largest(&mut self.contexts, MOST_CONTEXTS);
         self
     }
 }
@@ -95,20 +99,19 @@ impl Deaths {
         self.logged.drain(..self.logged.len().saturating_sub(4096));
     }
 
-    /// The kills in the log whose victims had this postmaster's name and user.
-    pub fn earlier_kills(&mut self, postmaster: &Postmaster) -> Vec<Event> {
+    /// The latest kills in the log whose victims had this postmaster's name and user, and how many there are.
+    pub fn earlier_kills(&mut self, postmaster: &Postmaster) -> (Vec<Event>, usize) {
         self.read_log();
         let alike = |kill: &LoggedKill| {
             kill.report.victim.name == postmaster.name && kill.uid.is_none_or(|uid| uid == postmaster.uid)
         };
-        let kills =
-            self.logged.extract_if(.., |kill| alike(kill) && self.crash.is_none()).tail(MOST_EARLIER_KILLS);
-        kills
-            .map(|kill| Event {
-                at: self.clock.at(kill.nanoseconds_since_boot),
-                what: Happening::EarlierKill(Box::new(kill.report)),
-            })
-            .collect()
+        let kills = self.logged.extract_if(.., |kill| alike(kill) && self.crash.is_none()).collect_vec();
+        let count = kills.len();
+        let events = kills.into_iter().tail(MOST_EARLIER_KILLS).map(|kill| Event {
+            at: self.clock.at(kill.nanoseconds_since_boot),
+            what: Happening::EarlierKill(Box::new(kill.report)),
+        });
+        (events.collect(), count)
     }
 
     pub fn take_kill(&mut self, kill: &bpf::kill) {
@@ -137,10 +140,11 @@ impl Deaths {
         &mut self,
         pid: Pid,
         wait_status: Option<i32>,
-        at: Time,
+        nanoseconds: u64,
         processes: &Processes,
         postmaster: Option<Pid>,
     ) {
+        let at = self.clock.at(nanoseconds);
         let (sent, captured) = (self.signals.remove(&pid), self.last_states.remove(&pid));
         let signal = match wait_status {
             Some(status) => Some(status & 0x7f).filter(|signal| *signal != 0),
@@ -163,7 +167,7 @@ impl Deaths {
         else {
             return;
         };
-        victim.contexts.truncate(MOST_CONTEXTS);
+        ContextTotal::keep_largest(&mut victim.contexts, MOST_CONTEXTS);
         let sent = sent.filter(|sent| sent.number == signal);
         if let Some(sent) = sent.as_ref().filter(|sent| sent.counters.private() > victim.counters.private()) {
             victim.counters = sent.counters;
@@ -178,6 +182,7 @@ impl Deaths {
             let largest =
                 processes.iter().k_largest_by_key(MOST_OTHERS + 1, |process| process.now.counters.private());
             Crash {
+                noticed: Instant::now(),
                 deaths: Vec::new(),
                 others: largest.map(|process| (process.now.pid, process.last_state())).collect(),
                 members: processes.iter().map(|process| process.now.pid).collect(),
@@ -188,7 +193,7 @@ impl Deaths {
         crash
             .deaths
             .push((at, Death { cause, signal: Some(signal), sender, victim, others: None, kernel: None }));
-        self.down_since.get_or_insert(at);
+        self.down_since.get_or_insert((at, nanoseconds));
     }
 
     pub fn is_pending(&self) -> bool {
@@ -209,15 +214,9 @@ impl Deaths {
     }
 
     /// The deaths whose story is complete, and the recovery from them. With `closing`, none waits.
-    pub fn take_events(
-        &mut self,
-        processes: &Processes,
-        limit: &Limit,
-        now: Time,
-        closing: bool,
-    ) -> Vec<Event> {
+    pub fn take_events(&mut self, processes: &Processes, limit: &Limit, closing: bool) -> Vec<Event> {
         let is_complete = |crash: &mut Crash| {
-            let age = now.since(crash.deaths[0].0);
+            let age = crash.noticed.elapsed();
             // The postmaster and its logger live through a crash.
             let lingering = crash.members.iter().filter(|pid| processes.get(**pid).is_some()).count() > 2;
             closing || age >= if lingering { LONGEST_WAIT } else { SHORTEST_WAIT }
@@ -230,7 +229,10 @@ impl Deaths {
                 .into_values()
                 .sorted_by_key(|state| (Reverse(state.counters.private()), state.pid));
             let mut others = Some(
-                largest.take(MOST_OTHERS).update(|state| state.contexts.truncate(MOST_CONTEXTS)).collect(),
+                largest
+                    .take(MOST_OTHERS)
+                    .update(|state| ContextTotal::keep_largest(&mut state.contexts, MOST_CONTEXTS))
+                    .collect(),
             );
             for (at, mut death) in crash.deaths {
                 let pid = death.victim.pid;
@@ -246,10 +248,11 @@ impl Deaths {
             self.marked.retain(|pid| processes.get(*pid).is_some());
         }
 
-        if let (Some(since), None) = (self.down_since, &self.crash) {
-            let signs = processes.iter().map(|process| &process.now).filter(|backend| {
-                backend.born.at > since && SIGNS_OF_RECOVERY.iter().any(|kind| backend.session.is(kind))
-            });
+        if let (Some((since, nanoseconds)), None) = (self.down_since, &self.crash) {
+            let newcomers = processes.iter().filter(|process| process.started > nanoseconds);
+            let signs = newcomers
+                .map(|process| &process.now)
+                .filter(|backend| SIGNS_OF_RECOVERY.iter().any(|kind| backend.session.is(kind)));
             if let Some(at) = signs.map(|backend| backend.born.at).min() {
                 events.push(Event { at, what: Happening::Recovered { since } });
                 self.down_since = None;

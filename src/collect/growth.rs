@@ -1,7 +1,5 @@
 //! Sums one tick's growth samples by stack.
 
-use std::cmp::Reverse;
-
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -29,11 +27,6 @@ impl GrowthByStack {
             }
         }
         let all = self.0.drain().map(|((pid, frames), bytes)| Growth { pid, frames, bytes });
-        let mut stacks = all.sorted_by_key(|growth| Reverse(growth.bytes)).collect_vec();
-        if stacks.len() > MOST_PER_TICK {
-            let bytes = stacks.drain(MOST_PER_TICK..).map(|growth| growth.bytes).sum();
-            stacks.push(Growth { pid: 0, frames: vec!["[other stacks]".into()], bytes });
-        }
-        stacks
+        Growth::heaviest(all.collect(), MOST_PER_TICK)
     }
 }

@@ -9,6 +9,7 @@ use crate::{
 
 impl Collector {
     pub(super) fn take_kernel_events(&mut self) {
+        self.follow_clock();
         for event in self.sampler.events() {
             match event {
                 KernelEvent::Growth(capture) => self.on_growth(&capture),
@@ -27,11 +28,7 @@ impl Collector {
                     self.processes.observe(&exit.process, exit.header.at);
                     if self.processes.is_current(&exit.process) {
                         self.statements.take_progress(exit.header.pid, &exit.process.statement, None);
-                        self.on_exit(
-                            exit.header.pid,
-                            Some(exit.header.detail as i32),
-                            self.clock.at(exit.header.at),
-                        );
+                        self.on_exit(exit.header.pid, Some(exit.header.detail as i32), exit.header.at);
                     }
                 }
             }
@@ -104,10 +101,10 @@ impl Collector {
     }
 
     /// `wait_status` is unknown where the process was only found to be gone.
-    pub(super) fn on_exit(&mut self, pid: Pid, wait_status: Option<i32>, at: Time) {
-        let postmaster = self.cluster.pid;
+    pub(super) fn on_exit(&mut self, pid: Pid, wait_status: Option<i32>, nanoseconds: u64) {
+        let (postmaster, at) = (self.cluster.pid, self.clock.at(nanoseconds));
         self.statements.leave(pid, None, at);
-        self.deaths.take_exit(pid, wait_status, at, &self.processes, postmaster);
+        self.deaths.take_exit(pid, wait_status, nanoseconds, &self.processes, postmaster);
         self.processes.retire(pid, at);
         self.watched.forget(pid);
         if let Some(run) = &mut self.run {

@@ -41,11 +41,9 @@ pub struct Inspection {
     pub ledger: Result<Ledger, Fault>,
 }
 
-impl Inspector {
-    /// `known_other` is what its last ledger had outside contexts.
-    pub fn inspect(&self, pid: Pid, known_other: u64) -> Inspection {
-        let cpu_before = cpu_time(false);
-        let mut inspection = Inspection {
+impl Inspection {
+    pub fn without_findings(pid: Pid, fault: Fault) -> Self {
+        Self {
             pid,
             began: Clock::nanoseconds(),
             cost: Duration::ZERO,
@@ -54,13 +52,26 @@ impl Inspector {
             settings: None,
             contexts: None,
             dynahash: None,
-            ledger: Err(Fault::Gone),
-        };
+            ledger: Err(fault),
+        }
+    }
+}
+
+impl Inspector {
+    /// `known_other` is what its last ledger had outside contexts.
+    pub fn inspect(&self, pid: Pid, known_other: u64) -> Inspection {
+        let cpu_before = cpu_time(false);
+        let mut inspection = Inspection::without_findings(pid, Fault::Gone);
         inspection.ledger = Remote::open(pid).and_then(|mut memory| {
             inspection.settings = self.server.settings(&mut memory);
             self.read_until_sure(&mut memory, &mut inspection, known_other)
         });
         inspection.cost = cpu_time(false) - cpu_before;
+        if let Err(fault) = inspection.ledger
+            && fault != Fault::Gone
+        {
+            log::debug!("process {pid} has no new ledger: {fault}");
+        }
         inspection
     }
 
@@ -88,7 +99,7 @@ impl Inspector {
             }
             doubted = Some(ledger.other);
         }
-        Err(Fault::Torn)
+        Err(Fault::Torn("memory outside contexts holds still"))
     }
 
     fn read(&self, memory: &mut Remote, inspection: &mut Inspection) -> Result<Ledger, Fault> {
@@ -118,7 +129,8 @@ impl Inspector {
         inspection.contexts = Some(Arc::new(contexts));
         inspection.dynahash = dynahash;
 
-        let outside = own.checked_sub(in_contexts).ok_or(Fault::Torn)?;
+        let outside =
+            own.checked_sub(in_contexts).ok_or(Fault::Torn("contexts fit within private memory"))?;
         let (retained, heap) = match self.allocator.books {
             None => (outside, None),
             Some(glibc) => {
@@ -129,7 +141,7 @@ impl Inspector {
             }
         };
         // A block that was freed between the two walks is in both, and then they do not add up.
-        let other = outside.checked_sub(retained).ok_or(Fault::Torn)?;
+        let other = outside.checked_sub(retained).ok_or(Fault::Torn("free chunks fit outside contexts"))?;
         let inherited = census.inherited;
         Ok(Ledger {
             total: inherited + own,

@@ -8,9 +8,11 @@ mod inspection;
 mod processes;
 mod runner;
 mod schedule;
+mod search;
 mod statements;
 mod tracing;
 mod watched;
+mod worker;
 
 use std::time::{Duration, Instant};
 
@@ -34,12 +36,12 @@ use crate::{
     calls::Terms,
     kernel::{Cgroups, Clock, CounterSet, Polling, Sampler, Tracer, cpu_time, read_host},
     process::Remote,
-    recording::{Cluster, Event, Happening, Shared, Tick},
+    recording::{ClockSteps, Cluster, Event, Happening, Shared, Tick},
     sql::Literals,
     stacks::Stacks,
-    target::{Postmaster, Target},
-    text::{Text, counted},
-    units::Time,
+    target::Target,
+    text::Text,
+    units::{Time, span},
 };
 
 /// How often the slower facts are read again, and every process whether or not it seems changed.
@@ -68,9 +70,13 @@ struct Run {
 pub struct Collector {
     options: Options,
     clock: Clock,
+    clock_steps: ClockSteps,
     sampler: Box<dyn Sampler>,
     /// It outlives its postmaster, whose backends have yet to be seen out.
     run: Option<Run>,
+    /// Since when every attempt to attach has failed.
+    failing_since: Option<Instant>,
+    search_cost: Duration,
     processes: Processes,
     schedule: Schedule,
     statements: Statements,
@@ -119,13 +125,16 @@ impl Collector {
                 Err(_) => Box::new(Polling::default()),
             },
             options,
-            clock,
+            clock_steps: ClockSteps::default(),
             run: None,
-            processes: Processes::new(clock),
+            failing_since: None,
+            search_cost: Duration::ZERO,
+            processes: Processes::new(clock.clone()),
             schedule: Schedule::start(),
             statements: Statements::default(),
             growth: GrowthByStack::default(),
-            deaths: Deaths::new(clock),
+            deaths: Deaths::new(clock.clone()),
+            clock,
             watched,
             tracing: None,
             missing: missing.into_iter().map(Text::from).collect(),
@@ -151,37 +160,25 @@ impl Collector {
         self.tick.events.push(Event { at: self.clock.now(), what });
     }
 
-    fn attach(&mut self, postmaster: Postmaster) -> Result<()> {
-        let pid = postmaster.pid;
-        let attachment = Attachment::new(postmaster, self.options.literals)?;
-        self.sampler.configure(attachment.for_hooks());
-        self.sampler.follow(pid)?;
-        self.options.target = Target::Known(attachment.postmaster.data_id);
-        let cgroups = Cgroups::of(pid);
-        let earlier = self.deaths.earlier_kills(&attachment.postmaster);
-        let unlogged =
-            cgroups.oom_kills().filter(|(_, kills)| self.run.is_none() && *kills > earlier.len() as u64);
-        self.tick.events.extend(earlier);
-        if let Some((cgroup, kills)) = unlogged {
-            self.announce(Happening::Notice(
-                format!("The cgroup {cgroup} counts {} so far", counted(kills, "OOM kill")).into(),
-            ));
-        }
-        self.announce(Happening::Attached { postmaster: pid });
-        self.run = Some(Run {
-            stacks: Stacks::new(pid, attachment.server().file_name.clone()),
-            cgroups,
-            attachment,
-        });
-        (self.cluster.pid, self.cluster.up, self.surveyed) = (Some(pid), true, None);
-        self.tracing.iter_mut().for_each(Tracing::stop);
-        Ok(())
+    fn notify(&mut self, message: String) {
+        self.announce(Happening::Notice(message.into()));
     }
 
-    /// Attaches to the cluster if it has come up. Returns whether it did.
-    fn look_for_postmaster(&mut self) -> Result<bool> {
-        // One that is starting, or dying, may not be readable; it is tried again in a moment.
-        Ok(self.options.target.find()?.is_some_and(|postmaster| self.attach(postmaster).is_ok()))
+    /// PostgreSQL's own times, and its log's, move with the date at once. So ours have to.
+    fn follow_clock(&mut self) {
+        let Some(step) = self.clock.follow_step() else { return };
+        let ClockSteps { count, milliseconds } = self.clock_steps;
+        self.clock_steps = ClockSteps { count: count + 1, milliseconds: milliseconds + step };
+        self.watched.restart();
+        let (direction, amount) =
+            (if step < 0 { "back" } else { "forward" }, Duration::from_millis(step.unsigned_abs()));
+        self.notify(format!("The clock was set {direction} by {}", span(amount)));
+    }
+
+    /// Whether a time of PostgreSQL's comes after a reading that began at `began`.
+    /// One that is still in the future is from before the clock was set back.
+    fn is_after(clock: &Clock, time: Time, began: u64) -> bool {
+        (clock.exactly_at(began)..clock.now() + Duration::from_secs(1)).contains(&time)
     }
 
     fn sample_processes(&mut self, all: bool) -> Result<()> {
@@ -197,7 +194,7 @@ impl Collector {
         if sample.complete {
             // One that is exiting is left out of the sample before its hook has had its say.
             for pid in self.processes.unseen_since(began, if self.cluster.hooked { 2 } else { 1 }) {
-                self.on_exit(pid, None, self.clock.at(began));
+                self.on_exit(pid, None, began);
             }
         }
 
@@ -213,7 +210,7 @@ impl Collector {
                 self.statements.take_work(pid, id, work.ok(), status.index_passes());
             }
             // If it ended after the sample was taken, the sample does not show what it left.
-            let ended = status.settled(layout).filter(|ended| *ended < self.clock.exactly_at(began));
+            let ended = status.settled(layout).filter(|ended| !Self::is_after(&self.clock, *ended, began));
             if let Some(ended) = ended.filter(|_| !is_same || !status.is_running(layout)) {
                 let private = self.processes.get(pid).map(|process| process.now.counters.private());
                 self.statements.leave(pid, private, ended);
@@ -229,15 +226,16 @@ impl Collector {
         while let Some(outcome) = self.schedule.next_outcome(deadline) {
             match outcome {
                 Outcome::TempFiles(bytes) => self.processes.take_temp_files(&bytes),
+                Outcome::Trouble(message) => self.notify(message),
                 Outcome::Inspected(inspection) => {
-                    let at = self.clock.at(inspection.began);
+                    let (began, at) = (inspection.began, self.clock.at(inspection.began));
                     let Some(process) = self.processes.inspected(&inspection) else { continue };
                     let is_news = inspection.contexts.is_some();
                     process.take_inspection(*inspection, at);
                     let activity = &process.now.activity;
-                    if let Some(started) =
-                        activity.started.filter(|started| is_news && activity.is_active() && *started <= at)
-                    {
+                    if let Some(started) = activity.started.filter(|started| {
+                        is_news && activity.is_active() && !Self::is_after(&self.clock, *started, began)
+                    }) {
                         self.statements.take_inspection(process, started.to_postgres());
                     }
                 }
@@ -293,24 +291,22 @@ impl Collector {
         );
         self.follow_trace(kind == TickKind::Last);
 
-        let at: Time = self.clock.now();
+        let at = self.clock.now();
         let mut tick = std::mem::take(&mut self.tick);
-        tick.events.extend(self.deaths.take_events(
-            &self.processes,
-            &host.limit,
-            at,
-            kind != TickKind::Usual,
-        ));
+        tick.events.extend(self.deaths.take_events(&self.processes, &host.limit, kind != TickKind::Usual));
         tick.events.sort_by_key(|event| event.at);
         let (cluster, shared) =
             std::mem::replace(&mut self.recorded, (self.cluster.clone(), self.shared.clone()));
         let cpu_before = std::mem::replace(&mut self.cpu_time, cpu_time(true));
+        let (statements, more_statements) = self.statements.take_records(|pid| self.processes.get(pid));
         Ok(Tick {
             at,
+            clock_steps: self.clock_steps,
             cluster: (cluster != self.cluster).then(|| self.cluster.clone()),
             shared: self.shared.clone().filter(|_| shared != self.shared),
             host: Some(host),
-            statements: self.statements.take_records(|pid| self.processes.get(pid)),
+            statements,
+            more_statements,
             backends: self.processes.take_updates(),
             growth: self.growth.take(),
             lost_events: lost_events - std::mem::replace(&mut self.lost_events, lost_events),

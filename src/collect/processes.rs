@@ -17,12 +17,14 @@ use crate::{
 /// Within this time of its start, a process may still be learning what it is.
 const SETTLING_NANOSECONDS: u64 = 2_000_000_000;
 
+const MOST_NAMES: usize = 1 << 16;
+
 pub struct Tracked {
     pub now: Backend,
     recorded: Backend,
     touched: bool,
     /// With the pid, this identifies the process. Nanoseconds since boot, like `seen`.
-    started: u64,
+    pub started: u64,
     seen: u64,
     missed: u8,
     cpu_ns: u64,
@@ -47,7 +49,9 @@ struct Catalog {
 fn reconcile(known: &mut FxHashMap<u32, Text>, oid: u32, name: &mut Option<Text>) {
     match name {
         _ if oid == 0 => {}
-        Some(name) if known.get(&oid) != Some(name) => drop(known.insert(oid, name.clone())),
+        Some(name) if known.get(&oid) != Some(name) && known.len() < MOST_NAMES => {
+            drop(known.insert(oid, name.clone()))
+        }
         Some(_) => {}
         None => *name = known.get(&oid).cloned(),
     }
@@ -110,7 +114,7 @@ impl Tracked {
         });
         if let Some(turn) = &mut self.turn {
             turn.cost = inspection.cost;
-            if fault == Some(&Fault::Torn) {
+            if matches!(fault, Some(Fault::Torn(_) | Fault::Abandoned)) {
                 turn.repeat();
             }
         }
@@ -267,7 +271,7 @@ impl Processes {
                 false => attachment.names(*pid),
             };
             let leader = names.leader.and_then(|leader| self.by_inner_pid.get(&leader)).copied();
-            let has_settled = process.seen - process.started > SETTLING_NANOSECONDS
+            let has_settled = process.seen.saturating_sub(process.started) > SETTLING_NANOSECONDS
                 && names.kind.as_deref().is_some_and(|kind| kind != Session::CLIENT);
             process.named = names.user.is_some() || leader.is_some() || has_settled;
             process.take_names(names, leader);
@@ -333,6 +337,10 @@ impl Processes {
             self.by_inner_pid.remove(&process.inner_pid);
         }
         self.departures.push(Update { pid, exited: Some(at), ..process.update().unwrap_or_default() });
+    }
+
+    pub fn departures(&self) -> usize {
+        self.departures.len()
     }
 
     pub fn take_updates(&mut self) -> Vec<Update> {

@@ -12,10 +12,13 @@ use super::{Collector, Options, TickKind, deaths};
 use crate::{
     calls::Terms,
     recording::{Pid, Tick},
+    units::span,
 };
 
-/// How often a cluster that is down is looked for. A crash loop may leave it up for only a moment.
-const BETWEEN_SEARCHES: Duration = Duration::from_millis(100);
+/// However long the interval, a tick is taken once this many statements and exits are waiting for one.
+const MOST_WAITING: usize = 20_000;
+/// A tick that is this much later than its interval means that the collector is stuck.
+const LATE: Duration = Duration::from_secs(30);
 
 pub enum Command {
     /// Counts hardware events in this backend too.
@@ -26,28 +29,46 @@ pub enum Command {
 
 /// A running collector. Its last tick follows `stop`, or is an error.
 pub struct Feed {
-    ticks: mpsc::Receiver<Result<Tick>>,
+    ticks: mpsc::UnboundedReceiver<Result<Tick>>,
     commands: Option<mpsc::UnboundedSender<Command>>,
+    interval: Duration,
+    /// When to say that no tick has come. It is said once.
+    overdue: Option<Instant>,
 }
 
 impl Feed {
-    pub fn start(options: Options) -> Self {
-        // A reader that falls behind holds the collector up, and what the hooks then lose is counted.
-        let (sender, ticks) = mpsc::channel(16);
+    pub fn start(options: Options) -> Result<Self> {
+        // Nothing holds the collector up. The reader keeps up because it never waits for an output.
+        let (sender, ticks) = mpsc::unbounded_channel();
         let (commands, inbox) = mpsc::unbounded_channel();
-        thread::spawn(move || {
+        let interval = options.interval;
+        thread::Builder::new().name("collector".to_owned()).spawn(move || {
             let run = || crate::runtime()?.block_on(Collector::new(options)?.run(&sender, inbox));
             if let Err(error) = run() {
-                let _ = sender.blocking_send(Err(error));
+                let _ = sender.send(Err(error));
             }
-        });
-        Self { ticks, commands: Some(commands) }
+        })?;
+        Ok(Self { ticks, commands: Some(commands), interval, overdue: None })
     }
 
     pub async fn next(&mut self) -> Result<Option<Tick>> {
-        let tick = self.ticks.recv().await.transpose()?;
+        let tick = loop {
+            tokio::select! {
+                biased;
+                tick = self.ticks.recv() => break tick.transpose()?,
+                () = crate::sleep_until_any(self.overdue) => {
+                    self.overdue = None;
+                    log::warn!("A tick is {} late: the collector is blocked, or was stopped.", span(LATE));
+                }
+            }
+        };
         anyhow::ensure!(tick.is_some() || self.commands.is_none(), "the collector stopped unexpectedly");
+        self.overdue = Some(Instant::now() + self.interval + LATE);
         Ok(tick)
+    }
+
+    pub fn has_more(&self) -> bool {
+        !self.ticks.is_empty()
     }
 
     pub fn send(&self, command: Command) {
@@ -71,7 +92,7 @@ impl Collector {
 
     async fn run(
         mut self,
-        ticks: &mpsc::Sender<Result<Tick>>,
+        ticks: &mpsc::UnboundedSender<Result<Tick>>,
         mut commands: mpsc::UnboundedReceiver<Command>,
     ) -> Result<()> {
         let doorbell = self.sampler.doorbell()?;
@@ -81,7 +102,7 @@ impl Collector {
         };
         let mut due = Instant::now();
         loop {
-            let wake = if self.cluster.up { due } else { due.min(Instant::now() + BETWEEN_SEARCHES) };
+            let wake = if self.cluster.up { due } else { due.min(Instant::now() + self.between_searches()) };
             tokio::select! {
                 () = sleep_until(wake) => {}
                 rung = rung() => {
@@ -94,13 +115,14 @@ impl Collector {
                     None => break,
                 },
             }
-            let has_come_up = !self.cluster.up && self.look_for_postmaster()?;
-            if has_come_up || Instant::now() >= due {
-                if ticks.send(Ok(self.collect(TickKind::Usual)?)).await.is_err() {
+            let is_urgent = !self.cluster.up && self.look_for_postmaster()
+                || self.statements.waiting() + self.processes.departures() > MOST_WAITING;
+            if is_urgent || Instant::now() >= due {
+                if ticks.send(Ok(self.collect(TickKind::Usual)?)).is_err() {
                     return Ok(());
                 }
                 let next = due + self.options.interval;
-                due = if has_come_up || next < Instant::now() {
+                due = if is_urgent || next < Instant::now() {
                     Instant::now() + self.options.interval
                 } else {
                     next
@@ -111,7 +133,7 @@ impl Collector {
                 due = due.min(Instant::now() + deaths::SHORTEST_WAIT);
             }
         }
-        let _ = ticks.send(self.collect(TickKind::Last)).await;
+        let _ = ticks.send(self.collect(TickKind::Last));
         Ok(())
     }
 }

@@ -2,8 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    sync::{Arc, mpsc},
-    thread,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -13,9 +12,11 @@ use rustc_hash::FxHashMap;
 use super::{
     inspection::{Inspection, Inspector},
     processes::Tracked,
+    worker::{Ending, Worker},
 };
 use crate::{
     postgres::temp_files,
+    process::Fault,
     recording::{Backend, Pid},
     units::{MB, Time},
 };
@@ -26,6 +27,9 @@ const USUAL_COST: Duration = Duration::from_micros(300);
 const REST: u32 = 20;
 /// A process that wakes without running a statement changes little.
 const BACKGROUND_PERIOD: Duration = Duration::from_secs(600);
+/// What an inspection that panicked or blocked is taken to have cost, so that the next waits a little.
+const ABANDONED_COST: Duration = Duration::from_millis(200);
+const BETWEEN_TROUBLES: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Found {
@@ -79,6 +83,7 @@ enum Claim {
     Ran(Option<Instant>),
 }
 
+#[derive(Clone)]
 enum Job {
     TempFiles(Pid),
     Inspect { inspector: Arc<Inspector>, pid: Pid, known_other: u64, claim: Claim },
@@ -87,12 +92,26 @@ enum Job {
 pub enum Outcome {
     TempFiles(FxHashMap<Pid, u64>),
     Inspected(Box<Inspection>),
+    /// For the user to know.
+    Trouble(String),
+}
+
+impl Job {
+    fn run(&self) -> Outcome {
+        match self {
+            Self::TempFiles(postmaster) => Outcome::TempFiles(temp_files(*postmaster)),
+            Self::Inspect { inspector, pid, known_other, .. } => {
+                Outcome::Inspected(Box::new(inspector.inspect(*pid, *known_other)))
+            }
+        }
+    }
 }
 
 pub struct Schedule {
-    jobs: mpsc::Sender<Job>,
-    outcomes: mpsc::Receiver<(Outcome, Option<Claim>)>,
-    outstanding: usize,
+    worker: Worker<Job, Outcome>,
+    /// What is yet to be handed out.
+    pending: Vec<Outcome>,
+    last_trouble: Option<Instant>,
     for_changes: Budget,
     for_turns: Budget,
     earned_until: Instant,
@@ -121,22 +140,10 @@ fn claim(process: &Tracked, at_start: bool) -> Option<Claim> {
 
 impl Schedule {
     pub fn start() -> Self {
-        let (jobs, inbox) = mpsc::channel();
-        let (outbox, outcomes) = mpsc::channel();
-        thread::spawn(move || {
-            inbox.iter().try_for_each(|job| {
-                outbox.send(match job {
-                    Job::TempFiles(postmaster) => (Outcome::TempFiles(temp_files(postmaster)), None),
-                    Job::Inspect { inspector, pid, known_other, claim } => {
-                        (Outcome::Inspected(Box::new(inspector.inspect(pid, known_other))), Some(claim))
-                    }
-                })
-            })
-        });
         Self {
-            jobs,
-            outcomes,
-            outstanding: 0,
+            worker: Worker::new(Job::run),
+            pending: Vec::new(),
+            last_trouble: None,
             for_changes: Budget::new(0.05, 0.5),
             for_turns: Budget::new(0.002, 0.05),
             earned_until: Instant::now(),
@@ -147,11 +154,11 @@ impl Schedule {
         if matches!(claim, Claim::Changed(_)) { &mut self.for_changes } else { &mut self.for_turns }
     }
 
-    fn send(&mut self, job: Job) {
-        self.outstanding += usize::from(self.jobs.send(job).is_ok());
-    }
-
     fn inspect(&mut self, inspector: &Arc<Inspector>, process: &mut Tracked, claim: Claim) {
+        if self.worker.blocked().any(|job| matches!(job, Job::Inspect { pid, .. } if *pid == process.now.pid))
+        {
+            return;
+        }
         let Backend { pid, counters, activity, ledger, .. } = &process.now;
         let known_other = ledger.as_ref().map_or(0, |ledger| ledger.other);
         let cost = process.turn.map_or(USUAL_COST, |turn| turn.cost);
@@ -163,7 +170,7 @@ impl Schedule {
             cost,
             ran: false,
         });
-        self.send(Job::Inspect { inspector: inspector.clone(), pid: *pid, known_other, claim });
+        self.worker.send(Job::Inspect { inspector: inspector.clone(), pid: *pid, known_other, claim });
     }
 
     /// Starts a round, unless the last is still under way. With `everyone`, the budget is ignored.
@@ -177,10 +184,12 @@ impl Schedule {
         let elapsed = std::mem::replace(&mut self.earned_until, Instant::now()).elapsed();
         self.for_changes.earn(elapsed);
         self.for_turns.earn(elapsed);
-        if self.outstanding > 0 {
+        if self.worker.outstanding() > 0 {
             return;
         }
-        self.send(Job::TempFiles(postmaster));
+        if !self.worker.blocked().any(|job| matches!(job, Job::TempFiles(_))) {
+            self.worker.send(Job::TempFiles(postmaster));
+        }
         let mut left = [self.for_changes.seconds, self.for_turns.seconds];
         let claims = processes.filter_map(|process| Some((claim(process, process.predates_us)?, process)));
         for (claim, process) in claims.sorted_by_key(|(claim, _)| *claim) {
@@ -195,21 +204,46 @@ impl Schedule {
     /// Inspects a process between ticks, if it has changed and there is budget for that.
     pub fn hurry(&mut self, inspector: &Arc<Inspector>, process: &mut Tracked) {
         if let Some(claim @ Claim::Changed(_)) = claim(process, false)
-            && self.outstanding < 4
+            && self.worker.outstanding() < 4
             && self.for_changes.seconds > 0.0
         {
             self.inspect(inspector, process, claim);
         }
     }
 
+    fn give_up(&mut self, job: Job, how: &str) {
+        let subject = match job {
+            Job::TempFiles(_) => "Listing the temporary files".to_owned(),
+            Job::Inspect { pid, .. } => {
+                let failed = Inspection::without_findings(pid, Fault::Abandoned);
+                self.pending
+                    .push(Outcome::Inspected(Box::new(Inspection { cost: ABANDONED_COST, ..failed })));
+                format!("Inspecting process {pid}")
+            }
+        };
+        let message = format!("{subject} {how}. The other inspections go on");
+        if self.last_trouble.is_none_or(|said| said.elapsed() > BETWEEN_TROUBLES) {
+            self.last_trouble = Some(Instant::now());
+            self.pending.push(Outcome::Trouble(message));
+        } else {
+            log::debug!("{message}");
+        }
+    }
+
     /// The next outcome, if one comes before `deadline`.
     pub fn next_outcome(&mut self, deadline: Instant) -> Option<Outcome> {
-        let wait = (self.outstanding > 0).then(|| deadline.saturating_duration_since(Instant::now()))?;
-        let (outcome, claim) = self.outcomes.recv_timeout(wait).ok()?;
-        self.outstanding -= 1;
-        if let (Outcome::Inspected(inspection), Some(claim)) = (&outcome, claim) {
-            self.budget(claim).seconds -= inspection.cost.as_secs_f64();
+        while self.pending.is_empty() {
+            match self.worker.next(deadline)? {
+                (job, Ending::Done(outcome)) => {
+                    if let (Job::Inspect { claim, .. }, Outcome::Inspected(inspection)) = (job, &outcome) {
+                        self.budget(claim).seconds -= inspection.cost.as_secs_f64();
+                    }
+                    return Some(outcome);
+                }
+                (job, Ending::Panicked) => self.give_up(job, "met a bug in pgmemtrace"),
+                (job, Ending::Blocked) => self.give_up(job, "is blocked"),
+            }
         }
-        Some(outcome)
+        self.pending.pop()
     }
 }

@@ -9,12 +9,15 @@ use super::processes::Tracked;
 use crate::{
     kernel::bpf,
     postgres::settings_from,
-    recording::{Activity, ContextTotal, Holder, HolderKind, Pid, Settings, Statement, Work},
+    recording::{
+        Activity, ContextTotal, Holder, HolderKind, Pid, Settings, Statement, StatementGroup,
+        StatementGroups, Work,
+    },
     text::Text,
-    units::{MB, Time},
+    units::{MB, Time, Total, sum},
 };
 
-/// A tick records no more than this many, the largest.
+/// Of the statements that began and ended within a tick, only this many are recorded one by one.
 const MOST_PER_TICK: usize = 100;
 const MOST_CONTEXTS: usize = 12;
 /// A plan can start its workers anew any number of times.
@@ -103,11 +106,16 @@ impl Open {
     }
 
     fn holder(&self, parts: &[&Part], grown: u64) -> Option<Holder> {
-        let by_context = parts.iter().flat_map(|part| part.context_growth()).into_grouping_map().sum();
-        let outside = grown.saturating_sub(by_context.values().sum());
+        let by_context = parts
+            .iter()
+            .flat_map(|part| part.context_growth())
+            .into_grouping_map()
+            .reduce(|a, _, b| sum([a, b]));
+        let in_contexts = by_context.values().copied().total();
+        let outside = grown.saturating_sub(in_contexts);
         // Growth since the last whole walk may be in contexts too.
         let walked: u64 = parts.iter().map(|part| part.grown_at_contexts).sum();
-        let surely_outside = walked.saturating_sub(by_context.values().sum());
+        let surely_outside = walked.saturating_sub(in_contexts);
         let holder = |kind, name: &Text, bytes| Holder { kind, name: name.clone(), bytes };
         let context = by_context.into_iter().max_by_key(|(name, bytes)| (*bytes, *name));
         let elsewhere = match self.record.libraries.first() {
@@ -130,7 +138,7 @@ impl Open {
         .flatten()
         .max_by_key(|holder| holder.bytes)
         // A context may have asked for more than was ever touched.
-        .map(|holder| Holder { bytes: holder.bytes.min(grown + self.record.dsm_bytes), ..holder })
+        .map(|holder| Holder { bytes: holder.bytes.min(sum([grown, self.record.dsm_bytes])), ..holder })
         .filter(|holder| holder.bytes > 0)
     }
 
@@ -144,18 +152,18 @@ impl Open {
         let grown = parts.iter().map(|part| part.grown).sum();
         let (leader, workers): (Vec<&Part>, Vec<&Part>) =
             self.parts.iter().partition(|part| part.pid == self.record.pid);
-        let sum = |parts: &[&Part]| {
+        let work_of = |parts: &[&Part]| {
             parts.iter().fold(Work::default(), |sum, part| sum.combine(&part.work, u64::saturating_add))
         };
         let mut contexts = ContextTotal::by_name(parts.iter().flat_map(|part| part.contexts.iter().cloned()));
-        contexts.truncate(MOST_CONTEXTS);
+        ContextTotal::keep_largest(&mut contexts, MOST_CONTEXTS);
         self.record = Statement {
-            peak_bytes: grown + self.record.dsm_bytes,
+            peak_bytes: sum([grown, self.record.dsm_bytes]),
             workers: parts.iter().filter(|part| part.pid != self.record.pid).count() as u32,
             holder: self.holder(&parts, grown),
             contexts,
             // A leader takes its workers' work into its own totals as they finish.
-            work: sum(&leader).combine(&sum(&workers), u64::max),
+            work: work_of(&leader).combine(&work_of(&workers), u64::max),
             ..self.record.clone()
         };
     }
@@ -202,7 +210,10 @@ impl Statements {
                 (open.record.query, open.record.query_id) = (activity.query.clone(), activity.query_id);
             }
             if open.parts.len() >= MOST_PARTS {
-                open.parts.retain(|part| part.left.is_none() || part.pid == key.0);
+                let at_peak = Vec::from_iter(open.at_peak().iter().map(|part| (part.pid, part.joined)));
+                open.parts.retain(|part| {
+                    part.left.is_none() || part.pid == key.0 || at_peak.contains(&(part.pid, part.joined))
+                });
             }
             let at_rest = process.at_rest.as_ref().filter(|(ledger, _)| ledger.total + 4 * MB > base);
             let baseline = at_rest.map(|(_, contexts)| contexts.by_name());
@@ -299,8 +310,16 @@ impl Statements {
         }
     }
 
-    /// The statements that have changed. `leader` gives a process if it is still there.
-    pub fn take_records<'a>(&mut self, leader: impl Fn(Pid) -> Option<&'a Tracked>) -> Vec<Statement> {
+    pub fn waiting(&self) -> usize {
+        self.open.len()
+    }
+
+    /// The statements that have changed, and the sums of those that there is no room for.
+    /// `leader` gives a process if it is still there.
+    pub fn take_records<'a>(
+        &mut self,
+        leader: impl Fn(Pid) -> Option<&'a Tracked>,
+    ) -> (Vec<Statement>, Vec<StatementGroup>) {
         let mut records = Vec::new();
         self.open.retain(|_, open| {
             open.sum_up();
@@ -315,19 +334,18 @@ impl Statements {
             let all_left = open.parts.iter().map(|part| part.left).collect::<Option<Vec<Time>>>();
             record.ended = all_left.filter(|_| !runs_on).and_then(|times| times.into_iter().max());
             if open.recorded.as_ref() != Some(record) {
-                // One that has been shown running must be shown to end, however small it is.
-                records.push((open.recorded.is_some(), record.clone()));
+                // One that is running is always shown, and then it has to be shown to end.
+                records.push((open.recorded.is_some() || record.ended.is_none(), record.clone()));
                 open.recorded = Some(record.clone());
             }
             record.ended.is_none()
         });
         records.sort_by_key(|(known, record)| (Reverse(*known), Reverse(record.peak_bytes), record.pid));
         let keep = MOST_PER_TICK + records.iter().filter(|(known, _)| *known).count();
-        records
-            .into_iter()
-            .take(keep)
-            .map(|(_, record)| record)
-            .sorted_by_key(|record| record.started)
-            .collect()
+        let mut rest = StatementGroups::default();
+        records.iter().skip(keep).for_each(|(_, record)| rest.add(record));
+        let listed = records.into_iter().take(keep).map(|(_, record)| record);
+        // A backend's next statement replaces its last, so those that have ended come first.
+        (listed.sorted_by_key(|record| (record.ended.is_none(), record.started)).collect(), rest.by_peak())
     }
 }

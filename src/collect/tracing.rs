@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 use super::{Collector, Inspector, Run, processes::Processes};
 use crate::{
     calls::{MOST_BACKENDS, Terms, Window},
-    recording::{Happening, Pid, Trace},
+    recording::{Pid, Trace},
 };
 
 const BETWEEN_SUMMARIES: Duration = Duration::from_secs(1);
@@ -56,7 +56,7 @@ impl Tracing {
             let mut due = Instant::now();
             let reason = loop {
                 if Instant::now() >= due {
-                    report.send(Ok(window.so_far())).ok()?;
+                    report.send(window.so_far()).ok()?;
                     due = Instant::now() + BETWEEN_SUMMARIES;
                 }
                 match arrivals.try_recv() {
@@ -71,7 +71,7 @@ impl Tracing {
                     break reason;
                 }
             };
-            report.send(Ok(window.close(reason))).ok()
+            report.send(window.close(reason)).ok()
         });
         Self { newcomers: Some(newcomers), summaries, backend, offered }
     }
@@ -115,9 +115,7 @@ impl Collector {
         }
         match summary {
             Ok(trace) => self.tick.trace = Some(trace),
-            Err(error) => {
-                self.announce(Happening::Notice(format!("Call tracing did not start: {error:#}").into()))
-            }
+            Err(error) => self.notify(format!("Call tracing failed: {error:#}")),
         }
     }
 

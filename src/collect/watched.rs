@@ -31,6 +31,11 @@ impl Watched {
         Self { set, unavailable, selected: None, counters: FxHashMap::default() }
     }
 
+    /// For when the clock has been set, which the counters' periods cannot span.
+    pub fn restart(&mut self) {
+        self.counters.clear();
+    }
+
     pub fn forget(&mut self, pid: Pid) {
         self.counters.remove(&pid);
     }

@@ -1,10 +1,12 @@
 //! A throwaway cluster with a few incidents in it.
 
 use std::{
-    env,
-    fs::{self, File},
+    env, fs,
     io::Write,
-    os::unix::{fs::chown, process::CommandExt},
+    os::unix::{
+        fs::{FileExt, PermissionsExt, chown},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -19,7 +21,7 @@ use nix::{
 };
 use tempfile::TempDir;
 
-use super::{Interrupts, block_on, say, watch};
+use super::{Interrupts, block_on, watch};
 use crate::{cli::Source, collect::Options, kernel::privileges, target::Target, text::Text};
 
 const NOBODY: u32 = 65534;
@@ -48,8 +50,10 @@ struct Demo {
     programs: PathBuf,
     postmaster: Option<Child>,
     clients: Vec<Child>,
-    /// Last, so that it goes once the processes have.
-    home: TempDir,
+    /// This is `nobody`'s, so root opens nothing in it.
+    home: PathBuf,
+    /// Root's own directory around that. It is last, so that it goes once the processes have.
+    _outer: TempDir,
 }
 
 impl Demo {
@@ -58,31 +62,32 @@ impl Demo {
         command
             .env_clear()
             .env("PATH", "/usr/bin:/bin")
-            .env("PGHOST", self.home.path())
+            .env("PGHOST", &self.home)
             .env("PGDATABASE", "postgres");
-        command.uid(NOBODY).gid(NOBODY).process_group(0).current_dir(self.home.path());
+        command.uid(NOBODY).gid(NOBODY).process_group(0).current_dir(&self.home);
         command.stdin(Stdio::null()).stdout(Stdio::null());
         command
     }
 
     fn data(&self) -> PathBuf {
-        self.home.path().join("data")
+        self.home.join("data")
     }
 
-    fn start_server(&mut self) -> Result<()> {
+    /// Returns the postmaster's pid.
+    fn start_server(&mut self) -> Result<u32> {
         let initdb = self
             .command("initdb")
             .args(["-A", "trust", "-U", "postgres", "-N", "-D"])
             .arg(self.data())
             .output()?;
         ensure!(initdb.status.success(), "initdb failed: {}", Text::from_c(&initdb.stderr));
-        let log = self.home.path().join("log");
+        let log = tempfile::tempfile()?;
         let mut postgres = self.command("postgres");
-        postgres.arg("-D").arg(self.data()).arg("-k").arg(self.home.path());
+        postgres.arg("-D").arg(self.data()).arg("-k").arg(&self.home);
         postgres
             .args(["-c", "listen_addresses=", "-c", "fsync=off", "-c", "cluster_name=demo"])
-            .stderr(File::create(&log)?);
-        self.postmaster = Some(postgres.spawn()?);
+            .stderr(log.try_clone()?);
+        let pid = self.postmaster.insert(postgres.spawn()?).id();
 
         let roles = CAST.map(|(role, ..)| format!("CREATE ROLE {role} LOGIN SUPERUSER;")).concat();
         for _ in 0..300 {
@@ -93,11 +98,13 @@ impl Demo {
                 .status()?
                 .success()
             {
-                return Ok(());
+                return Ok(pid);
             }
             thread::sleep(Duration::from_millis(100));
         }
-        bail!("the demo's server did not start: {}", Text::from_c(&fs::read(log)?))
+        let mut start_of_log = [0; 4096];
+        let length = log.read_at(&mut start_of_log, 0)?;
+        bail!("the demo's server did not start: {}", Text::from_c(&start_of_log[..length]))
     }
 
     fn start_clients(&mut self) -> Result<()> {
@@ -133,26 +140,26 @@ pub fn run(duration: Option<Duration>) -> Result<()> {
     privileges::require()?;
     let programs = find_programs()
         .context("the demo needs PostgreSQL's initdb, postgres and psql: install the postgresql package")?;
-    say("Starting a throwaway cluster...");
+    log::info!("Starting a throwaway cluster...");
     // A socket's path has to be short, and a user's own TMPDIR may be closed to others.
-    let home = tempfile::Builder::new()
+    let outer = tempfile::Builder::new()
         .prefix("pgmemtrace-demo-")
-        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+        .permissions(fs::Permissions::from_mode(0o700))
         .tempdir_in(Path::new("/tmp"))?;
-    chown(home.path(), Some(NOBODY), Some(NOBODY))?;
-    let mut demo = Demo { programs, postmaster: None, clients: Vec::new(), home };
-    let interrupted = block_on(async {
+    let home = outer.path().join("home");
+    fs::create_dir(&home)?;
+    fs::set_permissions(&home, fs::Permissions::from_mode(0o700))?;
+    chown(&home, Some(NOBODY), Some(NOBODY))?;
+    fs::set_permissions(outer.path(), fs::Permissions::from_mode(0o711))?;
+    let mut demo = Demo { programs, postmaster: None, clients: Vec::new(), home, _outer: outer };
+    let (postmaster, interrupted) = block_on(async {
         let mut interrupts = Interrupts::catch()?;
-        demo.start_server()?;
+        let postmaster = demo.start_server()?;
         demo.start_clients()?;
-        Ok(tokio::time::timeout(Duration::from_millis(1), interrupts.next()).await.is_ok())
+        Ok((postmaster, tokio::time::timeout(Duration::from_millis(1), interrupts.next()).await.is_ok()))
     })?;
     if interrupted {
         return Ok(());
     }
-    watch::run(
-        Options { target: Target::Directory(demo.data()), ..Source::default().options() },
-        None,
-        duration,
-    )
+    watch::run(Options { target: Target::Pid(postmaster), ..Source::default().options() }, None, duration)
 }

@@ -2,6 +2,7 @@
 
 mod demo;
 mod doctor;
+mod fleet;
 mod offline;
 mod record;
 mod trace;
@@ -52,7 +53,11 @@ pub fn run(cli: Cli) -> Result<()> {
 }
 
 fn block_on<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::task::LocalSet::new().block_on(&crate::runtime()?, future)
+    let runtime = crate::runtime()?;
+    let outcome = tokio::task::LocalSet::new().block_on(&runtime, future);
+    // A thread that is blocked in a target's file system must not keep the process from ending.
+    runtime.shutdown_background();
+    outcome
 }
 
 fn to_stdout(write: impl FnOnce(&mut BufWriter<io::StdoutLock>) -> Result<()>) -> Result<()> {
@@ -65,11 +70,6 @@ fn print(document: &Document) -> Result<()> {
     let columns = io::stdout().is_terminal().then(ratatui::crossterm::terminal::size).and_then(Result::ok);
     let width = columns.map_or(PAGE_WIDTH, |(columns, _)| usize::from(columns).max(60));
     to_stdout(|out| Ok(document.write(out, width)?))
-}
-
-/// To standard error, which may be gone without that being a reason to stop.
-fn say(message: &str) {
-    let _ = writeln!(io::stderr(), "{message}");
 }
 
 /// SIGINT and SIGTERM, from the moment that this is made.

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::{block_on, print, say, to_stdout};
+use super::{block_on, print, to_stdout};
 use crate::{
     cli::{ExportFormat, ReportFormat, Stretch},
     export::{self, Weight},
@@ -16,16 +16,16 @@ use crate::{
     recording::Recording,
     report::{self, Comparison, Report},
     tui,
-    units::Moment,
+    units::{Moment, Time},
 };
 
 pub fn replay(path: &Path, at: Option<Moment>) -> Result<()> {
     let player =
-        Player::open(Recording::open(path)?, |range| at.map_or(Ok(*range.end()), |at| at.inside(range)))?;
+        Player::open(Recording::open(path)?, |range| at.map_or(Ok(Time::MAX), |at| at.inside(range)))?;
     if io::stdout().is_terminal() {
         return block_on(tui::replay(player));
     }
-    player.gaps().iter().for_each(|gap| say(&format!("pgmemtrace: the recording is damaged after {gap}")));
+    player.gaps().iter().for_each(|gap| log::info!("pgmemtrace: the recording is damaged after {gap}"));
     print(&report::text::tick(&player.model, None, &findings::find(&player.model)))
 }
 

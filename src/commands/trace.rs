@@ -2,10 +2,10 @@
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use procfs::process::Process;
 
-use super::{Interrupts, block_on, print, say, to_stdout};
+use super::{Interrupts, block_on, print, to_stdout};
 use crate::{
     calls::Window,
     cli::{Trace, TraceFormat},
@@ -22,17 +22,13 @@ pub fn run(arguments: &Trace) -> Result<()> {
     privileges::require()?;
     let (pid, terms) = (arguments.backend, arguments.terms());
     let postmaster = Target::Pid(pid).find_running()?;
-    ensure!(
-        postmaster.pid != pid,
-        "{pid} is the postmaster, whose probes every new backend would inherit: give a backend's pid"
-    );
     let (backend, postmaster_pid) = (Process::new(pid as i32)?, postmaster.pid);
     let inspector = Attachment::new(postmaster, Literals::Mask)?.inspector;
 
     let trace = block_on(async {
         let mut interrupts = Interrupts::catch()?;
         let mut window = Window::open(terms, inspector, postmaster_pid, &[pid])?;
-        say(&format!("tracing backend {pid} for up to {}", span(terms.duration.unwrap_or_default())));
+        log::info!("tracing backend {pid} for up to {}", span(terms.duration.unwrap_or_default()));
         let reason = loop {
             tokio::select! {
                 biased;
@@ -45,7 +41,7 @@ pub fn run(arguments: &Trace) -> Result<()> {
                 None => {}
             }
         };
-        Ok(window.close(reason))
+        window.close(reason)
     })?;
 
     match arguments.format {

@@ -6,34 +6,64 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::time::Instant;
 
-use super::{Interrupts, block_on, print, say};
+use super::{Interrupts, PAGE_WIDTH, block_on};
 use crate::{
     collect::Options,
     findings,
     kernel::privileges,
     live::{Live, Output},
-    present,
+    outlet::{Outlet, READER_PATIENCE},
+    present::{self, Document, Tone},
     recording::Tick,
-    report, sleep_until_any, tui,
+    report, sleep_until_any,
+    text::counted,
+    tui,
 };
+
+/// Once this much waits for the reader, only ticks with events are printed; and then not even those.
+const BACKLOG_FOR_ALL: usize = 1 << 20;
+const BACKLOG_FOR_EVENTS: usize = 16 << 20;
+
+fn print(document: &Document, outlet: &Outlet) -> io::Result<()> {
+    let mut text = Vec::new();
+    document.write(&mut text, PAGE_WIDTH)?;
+    outlet.send(text);
+    outlet.check()
+}
 
 async fn print_ticks(
     live: &mut Live,
     mut tick: Tick,
-    interrupts: &mut Interrupts,
-    until: Option<Instant>,
+    outlet: &Outlet,
+    stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    print(&present::cluster::missing(&live.model))?;
+    print(&present::cluster::missing(&live.model), outlet)?;
+    let (mut stop, mut left_out) = (std::pin::pin!(stop), 0u64);
     loop {
-        print(&report::text::tick(&live.model, Some(&tick), &findings::find(&live.model)))?;
-        live.take_notices().iter().for_each(|notice| say(notice));
+        let is_printed = match tick.events.is_empty() {
+            true => outlet.backlog() <= BACKLOG_FOR_ALL && !live.is_behind(),
+            false => outlet.backlog() <= BACKLOG_FOR_EVENTS,
+        };
+        if is_printed {
+            let mut document = Document::default();
+            if let count @ 1.. = std::mem::take(&mut left_out) {
+                document.text(
+                    Tone::Plain,
+                    format!("{} left out: the reader fell behind.", counted(count, "tick")),
+                );
+            }
+            document.append(report::text::tick(&live.model, Some(&tick), &findings::find(&live.model)));
+            print(&document, outlet)?;
+        } else {
+            left_out += 1;
+            outlet.check()?;
+        }
         tokio::select! {
             next = live.advance() => tick = next?,
-            () = interrupts.next() => return Ok(()),
-            () = sleep_until_any(until) => return Ok(()),
+            () = &mut stop => return Ok(()),
         }
     }
 }
@@ -44,13 +74,20 @@ pub fn run(options: Options, record: Option<&Path>, duration: Option<Duration>) 
     block_on(async {
         let mut interrupts = Interrupts::catch()?;
         let (mut live, first) = Live::start(options, record.map(Output::file).transpose()?, true).await?;
-        let until = duration.map(|duration| Instant::now() + duration);
-        if !io::stdout().is_terminal() {
-            let shown = print_ticks(&mut live, first, &mut interrupts, until).await;
-            return shown.and(live.finish().await.map(drop));
+        let until = duration.and_then(|duration| Instant::now().checked_add(duration));
+        if io::stdout().is_terminal() {
+            let (live, shown) = tui::watch(live, until).await;
+            return shown.and(live.finish().await);
         }
-        let (live, shown) = tui::watch(live, until).await;
-        let finished = live.finish().await.map(|saves| saves.iter().for_each(|saved| say(saved)));
-        shown.and(finished)
+        let stop = async {
+            tokio::select! {
+                () = interrupts.next() => {}
+                () = sleep_until_any(until) => {}
+            }
+        };
+        let outlet = Outlet::stream(io::stdout())?;
+        let printed = print_ticks(&mut live, first, &outlet, stop).await;
+        live.finish().await.and(printed)?;
+        outlet.finish(READER_PATIENCE).context("cannot finish standard output")
     })
 }

@@ -23,6 +23,7 @@ use crate::{
     findings::{self, catalog::family_of},
     model::Model,
     recording::{Cause, Happening, Tick},
+    units::sum,
 };
 
 const MOST_CONNECTIONS: usize = 32;
@@ -76,8 +77,12 @@ impl Cluster {
         let (state, ledger, totals) = (&model.state, &model.ledger, &model.state.past.totals);
         let nodes =
             state.backends.values().flat_map(|backend| &backend.contexts).flat_map(|contexts| &contexts.tree);
-        let families =
-            nodes.map(|node| (family_of(&node.1).id, node.3)).into_grouping_map().sum().into_iter().sorted();
+        let families = nodes
+            .map(|node| (family_of(&node.1).id, node.3))
+            .into_grouping_map()
+            .reduce(|bytes, _, more| sum([bytes, more]))
+            .into_iter()
+            .sorted();
         let findings = findings::find(model).into_iter().map(|finding| {
             (
                 vec![("id", finding.id.to_owned()), ("severity", finding.severity.name().to_owned())],

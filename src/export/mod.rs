@@ -9,7 +9,7 @@ use std::{collections::BTreeMap, io::Write};
 use anyhow::Result;
 use itertools::Itertools;
 
-use crate::{model::Reading, recording::Trace, text::Text};
+use crate::{model::Reading, recording::Trace, text::Text, units::Gain};
 
 /// Bytes by stack, whose frames are outermost first.
 pub type Stacks = BTreeMap<Vec<Text>, u64>;
@@ -29,7 +29,7 @@ pub fn add_trace(stacks: &mut Stacks, trace: &Trace, weight: Weight) {
         let bytes =
             if weight == Weight::Outstanding { stack.outstanding_bytes.unwrap_or(0) } else { stack.bytes };
         if bytes > 0 {
-            *stacks.entry(stack.frames.clone()).or_default() += bytes;
+            stacks.entry(stack.frames.clone()).or_default().gain(bytes);
         }
     }
 }
@@ -38,7 +38,7 @@ pub fn stacks(reading: &Reading, weight: Weight) -> Result<Stacks> {
     let (mut stacks, mut traces) = (Stacks::new(), BTreeMap::new());
     reading.fold(|_, tick, _| {
         for growth in tick.growth.iter().filter(|_| weight == Weight::Growth) {
-            *stacks.entry(growth.frames.clone()).or_default() += growth.bytes;
+            stacks.entry(growth.frames.clone()).or_default().gain(growth.bytes);
         }
         // Each record of a trace replaces the one before.
         traces.extend(

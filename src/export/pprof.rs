@@ -81,7 +81,10 @@ pub fn write(stacks: &Stacks, out: impl Write) -> Result<()> {
                 id
             })
         });
-        let sample = Sample { locations: locations.collect(), values: vec![*bytes as i64] };
+        let sample = Sample {
+            locations: locations.collect(),
+            values: vec![i64::try_from(*bytes).unwrap_or(i64::MAX)],
+        };
         profile.samples.push(sample);
     }
     let mut gzip = GzEncoder::new(out, Compression::default());

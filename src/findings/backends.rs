@@ -7,13 +7,13 @@ use itertools::Itertools;
 use super::{
     Finding, LARGE, NOTABLE, Severity,
     catalog::{TEMP_BUFFERS, family_of},
-    is_large_in_sum, who,
+    is_large_in_sum, while_running, who,
 };
 use crate::{
-    model::{Model, StatementGroup, Trend},
-    recording::{Backend, HolderKind, Pid},
+    model::{Model, Trend},
+    recording::{Backend, HolderKind, Pid, StatementGroup},
     text::counted,
-    units::{MB, setting, size, span},
+    units::{MB, Total, setting, size, span},
 };
 
 /// The backends that have at least `least` of something, the largest first.
@@ -33,7 +33,7 @@ impl<'a> Ranking<'a> {
         let backends = amounts.sorted_by_key(|(_, bytes)| Reverse(*bytes)).collect_vec();
         let pids = backends.iter().map(|(backend, _)| backend.pid).collect_vec();
         (!pids.is_empty()).then(|| Self {
-            bytes: backends.iter().map(|(_, bytes)| bytes).sum(),
+            bytes: backends.iter().map(|(_, bytes)| *bytes).total(),
             pids,
             backends,
         })
@@ -53,36 +53,66 @@ impl<'a> Ranking<'a> {
             bytes: self.bytes,
             summary,
             saves_bytes: Some(self.bytes),
+            holders: self
+                .backends
+                .iter()
+                .map(|(backend, bytes)| (backend.session.leader.unwrap_or(backend.pid), *bytes))
+                .collect(),
             ..Finding::default()
         }
     }
 }
 
+/// What is outside contexts and not known to be live, where that is an estimate or where it is not.
+fn retained(model: &Model, estimated: bool) -> Option<Ranking<'_>> {
+    let retained = |backend: &Backend| {
+        let ledger = backend.ledger.as_ref().filter(|ledger| ledger.is_estimate() == estimated)?;
+        Some(ledger.retained.min(backend.counters.private()))
+    };
+    Ranking::of(model, 4 * MB, retained).filter(|ranking| ranking.bytes >= NOTABLE)
+}
+
+fn allocator_name(model: &Model) -> &str {
+    model.state.cluster.allocator.as_deref().unwrap_or("this allocator")
+}
+
+const UNCERTAIN_REMEDY: &str = "Reconnecting returns it either way. To tell which it is, run `pgmemtrace \
+                                trace --backend PID` while it grows: a leak shows as outstanding, with its \
+                                stack.";
+
+fn retained_or_leaked(model: &Model) -> Option<Finding> {
+    let ranking = retained(model, true)?;
+    let summary = format!(
+        "{} in {} is outside any memory context, and may be freed memory that the allocator keeps, or a leak",
+        size(ranking.bytes),
+        who(&ranking.pids)
+    );
+    let largest = ranking.largest();
+    let unread =
+        format!("The books of {} cannot be read, so the two cannot be told apart", allocator_name(model));
+    let jit = largest.traits.has_jit.then(|| format!("Backend {} has run the JIT compiler", largest.pid));
+    Some(Finding {
+        evidence: [unread].into_iter().chain(jit).collect(),
+        remedy: UNCERTAIN_REMEDY.to_owned(),
+        ..ranking.finding(model, "retained-or-leaked", summary)
+    })
+}
+
 fn retention(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
-    let retained =
-        |backend: &Backend| Some(backend.ledger.as_ref()?.retained.min(backend.counters.private()));
-    let ranking = Ranking::of(model, 4 * MB, retained).filter(|ranking| ranking.bytes >= NOTABLE)?;
+    let ranking = retained(model, false)?;
     let largest = ranking.largest();
     let heaps = || ranking.backends.iter().filter_map(|(backend, _)| backend.ledger.as_ref()?.heap.as_ref());
-    let mut evidence = Vec::new();
-    if let Some(heap) = heaps().next() {
-        evidence.push(format!(
-            "malloc_trim(0) would return {} of it",
-            size(heaps().map(|heap| heap.reclaimable).sum())
-        ));
-        let pin = heap.pinned_by.as_ref().map_or_else(
-            || "an allocation outside any live context".to_owned(),
-            |name| format!("a block of {name}"),
-        );
-        evidence.push(format!(
+    let pin = heaps().next()?.pinned_by.as_ref().map_or_else(
+        || "an allocation outside any live context".to_owned(),
+        |name| format!("a block of {name}"),
+    );
+    let evidence = vec![
+        format!("malloc_trim(0) would return {} of it", size(heaps().map(|heap| heap.reclaimable).total())),
+        format!(
             "free() shrinks the heap only from the top, which in backend {} is pinned by {pin}",
             largest.pid
-        ));
-    } else {
-        evidence.push(
-            "This is an estimate, by difference: it includes whatever is live outside contexts".to_owned(),
-        );
-    }
+        ),
+    ];
     let causes = groups
         .iter()
         .map(|group| &group.worst)
@@ -170,6 +200,7 @@ fn library_statement(group: &StatementGroup) -> Option<Finding> {
         statements: statement.query.iter().cloned().collect(),
         remedy: if is_jit { JIT_REMEDY } else { LIBRARY_REMEDY }.to_owned(),
         saves_bytes: Some(holder.bytes),
+        holders: while_running(statement, holder.bytes),
         ends_with_statement: true,
         ..Finding::default()
     })
@@ -182,7 +213,8 @@ fn leaked(trend: &Trend) -> Option<u64> {
     let growth = last.checked_sub(first)?;
     let age = end.since(start);
     let midway = trend.points.iter().min_by_key(|(at, _)| at.since(start).abs_diff(age / 2))?.1;
-    let rises = trend.points.windows(2).filter(|pair| pair[1].1 > pair[0].1 + growth / 32).count();
+    let rises =
+        trend.points.windows(2).filter(|pair| pair[1].1.saturating_sub(pair[0].1) > growth / 32).count();
     (age >= Duration::from_secs(15) && rises >= 4 && last.saturating_sub(midway) >= growth / 4)
         .then_some(growth)
 }
@@ -201,8 +233,18 @@ fn leak(model: &Model) -> Option<Finding> {
         .max();
     let grown = grown.filter(|(bytes, _)| *bytes >= growth / 4);
     let hourly = size((growth as f64 / age.as_secs_f64() * 3600.0) as u64);
+    let is_estimate = largest.ledger.as_ref().is_some_and(|ledger| ledger.is_estimate());
+    let (subject, outside, outside_remedy) = if is_estimate {
+        let doubt = format!(
+            "The growth is outside contexts. With {}, a leak there cannot be told from freed memory that it keeps",
+            allocator_name(model)
+        );
+        ("memory", doubt, UNCERTAIN_REMEDY)
+    } else {
+        ("live memory", "The growth is outside contexts".to_owned(), LIBRARY_REMEDY)
+    };
     let summary = format!(
-        "The live memory of {} keeps growing between statements: {} so far",
+        "The {subject} of {} keeps growing between statements: {} so far",
         who(&ranking.pids),
         size(ranking.bytes)
     );
@@ -216,11 +258,12 @@ fn leak(model: &Model) -> Option<Finding> {
                 span(age)
             )),
             Some(format!("It has been connected for {}", span(model.state.at.since(largest.born.at)))),
-            Some(grown.as_ref().map_or_else(
-                || "The growth is outside contexts".to_owned(),
-                |(bytes, name)| format!("{name} grew the most, by {}", size(*bytes)),
-            )),
-            largest.ledger.as_ref().filter(|ledger| ledger.retained > 4 * MB).map(|ledger| {
+            Some(
+                grown
+                    .as_ref()
+                    .map_or(outside, |(bytes, name)| format!("{name} grew the most, by {}", size(*bytes))),
+            ),
+            largest.ledger.as_ref().filter(|ledger| ledger.retained > 4 * MB && !is_estimate).map(|ledger| {
                 format!("It fills {} of retained memory before its RSS shows it", size(ledger.retained))
             }),
         ]
@@ -230,7 +273,7 @@ fn leak(model: &Model) -> Option<Finding> {
         remedy: format!(
             "Have the pooler replace connections before they grow large: server_lifetime in PgBouncer, or \
              the pool's maximum lifetime. {}",
-            grown.map_or(LIBRARY_REMEDY, |(_, name)| family_of(&name).remedy)
+            grown.map_or(outside_remedy, |(_, name)| family_of(&name).remedy)
         ),
         ..ranking.finding(model, "slow-leak", summary)
     })
@@ -308,6 +351,7 @@ fn temporary_data_on_disk(model: &Model) -> Option<Finding> {
 pub(super) fn find(model: &Model, groups: &[StatementGroup]) -> Vec<Finding> {
     let now = [
         retention(model, groups),
+        retained_or_leaked(model),
         outside_contexts(model, true),
         outside_contexts(model, false),
         leak(model),

@@ -9,7 +9,7 @@ use crate::{
     model::Model,
     recording::Backend,
     text::counted,
-    units::{KB, MB, setting, size, span},
+    units::{KB, MB, Total, setting, size, span, sum},
 };
 
 impl Model {
@@ -19,21 +19,24 @@ impl Model {
         host.huge_page_size.filter(|_| !shared.huge_pages && shared.size > 0)?;
         let entries = (host.page_size / 8).max(1);
         // Code, libraries, heap and stack take about 26 tables, and large memory takes one in `entries`.
-        let own = |backend: &Backend| 26 * 4 * KB + backend.counters.private() / entries;
+        let own = |backend: &Backend| sum([26 * 4 * KB, backend.counters.private() / entries]);
         Some(
             self.state
                 .backends
                 .values()
                 .map(|backend| backend.counters.page_tables.saturating_sub(own(backend)))
-                .sum(),
+                .total(),
         )
     }
 
     /// The `vm.nr_hugepages` that would hold this cluster beside what has huge pages already.
     pub fn huge_pages_needed(&self) -> Option<u64> {
         let host = &self.state.host;
-        let taken = host.huge_total.saturating_sub(host.huge_free) + host.huge_reserved;
-        Some((self.state.shared.size + taken).div_ceil(host.huge_page_size.filter(|size| *size > 0)?))
+        let taken = host.huge_total.saturating_sub(host.huge_free);
+        Some(
+            sum([self.state.shared.size, taken, host.huge_reserved])
+                .div_ceil(host.huge_page_size.filter(|size| *size > 0)?),
+        )
     }
 }
 
@@ -69,7 +72,7 @@ fn page_tables(model: &Model) -> Option<Finding> {
     let ceiling = state.shared.size / (state.host.page_size / 8).max(1);
     Some(Finding {
         id: "page-tables",
-        severity: Severity::warning_if(saving >= 3 * LARGE / 2 || 10 * saving >= ledger.limit),
+        severity: Severity::warning_if(saving >= 3 * LARGE / 2 || saving >= ledger.limit / 10),
         pids: largest.iter().map(|backend| backend.pid).collect(),
         bytes: ledger.page_tables,
         summary: format!(
@@ -91,6 +94,7 @@ fn page_tables(model: &Model) -> Option<Finding> {
         .collect(),
         remedy,
         saves_bytes: Some(saving),
+        holders: largest.iter().map(|backend| (backend.pid, backend.counters.page_tables)).collect(),
         ..Finding::default()
     })
 }
@@ -99,7 +103,7 @@ fn shared_buffers(model: &Model) -> Option<Finding> {
     let (state, limit) = (&model.state, &model.state.host.limit);
     let configured = state.cluster.configuration?.shared_buffers;
     let refaults = model.history.cluster_rate(|moment| moment.refaulted).unwrap_or(0.0) as u64;
-    if 2 * configured > limit.bytes && limit.cache < limit.bytes / 8 && refaults > MB {
+    if configured > limit.bytes / 2 && limit.cache < limit.bytes / 8 && refaults > MB {
         let lower = limit.bytes / 4 / MB * MB;
         return Some(Finding {
             id: "shared-buffers-too-large",
@@ -127,8 +131,8 @@ fn shared_buffers(model: &Model) -> Option<Finding> {
         .values()
         .map(|backend| model.history.rate(backend, |counters| counters.read))
         .sum::<f64>() as u64;
-    let cold = 100 * (buffers.by_usage[0] + buffers.by_usage[1]) / buffers.sampled().max(1);
-    (60 * reads > configured && cold >= 50 && 4 * configured < limit.bytes).then(|| Finding {
+    let cold = buffers.percent(&buffers.by_usage[..2]);
+    (reads > configured / 60 && cold >= 50 && configured < limit.bytes / 4).then(|| Finding {
         id: "shared-buffers-too-small",
         bytes: configured,
         summary: format!(
@@ -211,19 +215,20 @@ fn worst_case(model: &Model) -> Option<Finding> {
     let (state, ledger) = (&model.state, &model.ledger);
     let configuration = state.cluster.configuration.filter(|_| state.shared.size > 0)?;
     let settings = configuration.defaults;
-    let processes = u64::from(configuration.max_connections + configuration.max_parallel_workers);
+    let processes = u64::from(configuration.max_connections) + u64::from(configuration.max_parallel_workers);
     let tables_each =
         if state.shared.huge_pages { 0 } else { state.shared.size / (state.host.page_size / 8).max(1) };
-    let maintenance = u64::from(configuration.autovacuum_max_workers) * settings.autovacuum_work_mem
-        + settings.maintenance_work_mem;
+    let autovacuum = settings.autovacuum_work_mem.saturating_mul(configuration.autovacuum_max_workers.into());
     let outside_limit = state.shared.huge_pages && state.host.limit.cgroup.is_some();
-    let fixed = maintenance + if outside_limit { 0 } else { state.shared.size };
-    let at_rest = 4 * MB + tables_each;
-    let worst =
-        fixed + processes * (at_rest + settings.work_mem + settings.hash_mem() + settings.temp_buffers);
+    let fixed =
+        sum([autovacuum, settings.maintenance_work_mem, if outside_limit { 0 } else { state.shared.size }]);
+    let at_rest = sum([4 * MB, tables_each]);
+    let at_work = sum([at_rest, settings.work_mem, settings.hash_mem(), settings.temp_buffers]);
+    let worst = sum([fixed, processes.saturating_mul(at_work)]);
 
     let busy = state.past.most_active.max(1);
-    let spare = (ledger.limit / 5 * 4).saturating_sub(fixed + ledger.not_ours + ledger.processes * at_rest);
+    let taken = sum([fixed, ledger.not_ours, ledger.processes.saturating_mul(at_rest)]);
+    let spare = (ledger.limit / 5 * 4).saturating_sub(taken);
     let safe = (spare as f64 / busy as f64 / (2.0 + 2.0 * settings.hash_mem_multiplier)) as u64 / MB * MB;
     let limit = format!("the {}'s {}", state.host.limit.name(), size(ledger.limit));
     Some(Finding {

@@ -7,13 +7,13 @@ use itertools::Itertools;
 use super::{
     Finding, LARGE, NOTABLE, Severity,
     catalog::{Bound, Family, Lifetime, MAINTENANCE, SORTS, TEMP_BUFFERS, UNLISTED, VARIABLES, family_of},
-    is_large_in_sum, who,
+    is_large_in_sum, while_running, who,
 };
 use crate::{
-    model::{Model, StatementGroup},
-    recording::{Backend, ContextTotal, HolderKind, Pid, Settings, Statement},
+    model::Model,
+    recording::{Backend, ContextTotal, HolderKind, Pid, Settings, Statement, StatementGroup},
     text::{Text, clip, counted, or_blank},
-    units::{MB, setting, size},
+    units::{MB, Total, setting, size, sum},
 };
 
 /// What one backend or statement has of one family.
@@ -50,7 +50,7 @@ fn family_in(name: &str, maintaining: bool) -> &'static Family {
 
 impl Holding {
     fn allocated(&self) -> u64 {
-        self.contexts.iter().map(|context| context.total_bytes).sum()
+        ContextTotal::sum(&self.contexts)
     }
 
     /// The plan nodes, or cached items.
@@ -74,8 +74,13 @@ impl Holding {
         matches!(self.family.bound, Bound::WorkMem | Bound::HashMem)
     }
 
+    /// How many times its setting applies.
+    fn allowances(&self) -> u64 {
+        if self.is_per_node() { self.units() } else { 1 }
+    }
+
     fn allowed(&self) -> Option<u64> {
-        Some(self.allowed_each()? * if self.is_per_node() { self.units() } else { 1 })
+        Some(self.allowed_each()?.saturating_mul(self.allowances()))
     }
 
     fn in_backend(backend: &Backend) -> Vec<Self> {
@@ -100,7 +105,7 @@ impl Holding {
             Self {
                 family,
                 pid: backend.session.leader.unwrap_or(backend.pid),
-                touched: totals.iter().map(|context| context.total_bytes).sum::<u64>().min(taken),
+                touched: ContextTotal::sum(&totals).min(taken),
                 contexts: totals,
                 query: query.filter(|_| family.lifetime != Lifetime::Session).cloned(),
                 settings: backend.traits.settings,
@@ -126,7 +131,7 @@ impl Holding {
             query: statement.query.clone(),
             settings: statement.settings,
         };
-        holding.touched = holding.touched.min(holding.allocated() + holding.allocated() / 8);
+        holding.touched = holding.touched.min(sum([holding.allocated(), holding.allocated() / 8]));
         Some(holding)
     }
 }
@@ -136,8 +141,10 @@ fn remedy(holdings: &[Holding], bytes: u64, overrun: bool) -> (String, Option<u6
     let (largest, family) = (&holdings[0], holdings[0].family);
     let Some(allowed) = largest.allowed_each() else { return (family.remedy.to_owned(), Some(bytes)) };
     let saved_at = |each: u64| {
-        let units = |holding: &Holding| if holding.is_per_node() { holding.units() } else { 1 };
-        holdings.iter().map(|holding| holding.touched.saturating_sub(units(holding) * each)).sum::<u64>()
+        holdings
+            .iter()
+            .map(|holding| holding.touched.saturating_sub(each.saturating_mul(holding.allowances())))
+            .total()
     };
     if overrun {
         return (family.remedy.to_owned(), Some(saved_at(allowed)));
@@ -146,7 +153,7 @@ fn remedy(holdings: &[Holding], bytes: u64, overrun: bool) -> (String, Option<u6
         return (format!("{} The default is 8MB.", family.remedy), Some(saved_at(8 * MB)));
     }
     // A quarter of what each really uses, in whole megabytes.
-    let used_each = largest.touched / if largest.is_per_node() { largest.units() } else { 1 };
+    let used_each = largest.touched / largest.allowances();
     let lower = (used_each.min(allowed) / 4 / MB).max(1) * MB;
     let advice = match (family.bound, largest.settings) {
         (Bound::HashMem, Some(settings)) => {
@@ -170,14 +177,15 @@ fn remedy(holdings: &[Holding], bytes: u64, overrun: bool) -> (String, Option<u6
 /// `holdings` are of one family, the largest first. `peak` says that they are a statement's, not current.
 fn describe(model: &Model, holdings: &[Holding], peak: bool) -> Option<Finding> {
     let (largest, family) = (holdings.first()?, holdings[0].family);
-    let bytes: u64 = holdings.iter().map(|holding| holding.touched).sum();
+    let bytes = holdings.iter().map(|holding| holding.touched).total();
     if largest.touched < NOTABLE && bytes < LARGE {
         return None;
     }
     let pids = holdings.iter().map(|holding| holding.pid).unique().collect_vec();
-    let units: u64 = holdings.iter().map(Holding::units).sum();
-    let overrun = largest.allowed().is_some_and(|allowed| largest.touched > 2 * allowed + 4 * MB);
-    let multiplied = largest.is_per_node() && largest.allowed_each().is_some_and(|each| bytes > 4 * each);
+    let units = holdings.iter().map(Holding::units).total();
+    let overrun = largest.allowed().is_some_and(|allowed| largest.touched > sum([allowed, allowed, 4 * MB]));
+    let multiplied =
+        largest.is_per_node() && largest.allowed_each().is_some_and(|each| bytes > each.saturating_mul(4));
     let unasked = overrun || multiplied || matches!(family.bound, Bound::None | Bound::TempBuffers);
     let holds = if *family == UNLISTED {
         format!("the context \"{}\"", largest.contexts[0].name)
@@ -248,7 +256,7 @@ fn describe(model: &Model, holdings: &[Holding], peak: bool) -> Option<Finding> 
     let is_large = largest.touched >= LARGE || is_large_in_sum(model, bytes);
     Some(Finding {
         id: if *family == SORTS && !multiplied && !overrun { "sort" } else { family.id },
-        severity: Severity::warning_if(is_large && unasked || 4 * bytes >= model.ledger.limit.max(4 * LARGE)),
+        severity: Severity::warning_if(is_large && unasked || bytes >= LARGE.max(model.ledger.limit / 4)),
         pids,
         bytes,
         summary,
@@ -256,6 +264,7 @@ fn describe(model: &Model, holdings: &[Holding], peak: bool) -> Option<Finding> 
         statements: holdings.iter().filter_map(|holding| holding.query.clone()).unique().take(3).collect(),
         remedy,
         saves_bytes,
+        holders: holdings.iter().map(|holding| (holding.pid, holding.touched)).collect(),
         ends_with_statement: family.lifetime == Lifetime::Statement,
         ..Finding::default()
     })
@@ -279,7 +288,8 @@ pub(super) fn find(model: &Model, groups: &[StatementGroup]) -> Vec<Finding> {
         // What outlasts the statement is still there to be seen, and says more.
         let left = group.worst.left_bytes.unwrap_or(0);
         finding.is_context =
-            (family.lifetime == Lifetime::Session || *family == VARIABLES) && 2 * left > finding.bytes;
+            (family.lifetime == Lifetime::Session || *family == VARIABLES) && left > finding.bytes / 2;
+        finding.holders = while_running(&group.worst, finding.bytes);
         Some(finding)
     });
     now.chain(before).collect()

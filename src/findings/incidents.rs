@@ -9,12 +9,12 @@ use crate::{
 };
 
 fn top_holder(state: &LastState) -> String {
-    let top = state.contexts.first().filter(|top| 3 * top.total_bytes >= state.counters.private());
+    let top = state.contexts.first().filter(|top| top.total_bytes >= state.counters.private() / 3);
     top.map_or_else(String::new, |top| format!(", with {} in {}", size(top.total_bytes), top.name))
 }
 
 fn remedy_for(state: &LastState) -> &'static str {
-    match state.contexts.first().filter(|top| 3 * top.total_bytes >= state.counters.private()) {
+    match state.contexts.first().filter(|top| top.total_bytes >= state.counters.private() / 3) {
         Some(top) => family_of(&top.name).remedy,
         None => {
             "Most of its memory was outside contexts: retained by the allocator, or in JIT or a library. The \
@@ -143,7 +143,7 @@ pub(super) fn find(model: &Model) -> Vec<Finding> {
             id: "failed-allocation",
             severity: Severity::Warning,
             pids: vec![backend.pid],
-            bytes: backend.counters.private() + bytes,
+            bytes: backend.counters.private().saturating_add(*bytes),
             summary: format!(
                 "Backend {} was refused {} while it held {}{}",
                 backend.pid,

@@ -6,6 +6,9 @@ mod cluster;
 mod holders;
 mod incidents;
 mod statements;
+#[cfg(test)]
+mod tests;
+mod urgent;
 
 use std::cmp::Reverse;
 
@@ -14,7 +17,7 @@ use serde::Serialize;
 
 use crate::{
     model::Model,
-    recording::Pid,
+    recording::{Pid, Statement},
     text::{Text, counted},
     units::MB,
 };
@@ -65,6 +68,9 @@ pub struct Finding {
     /// Ending the statements of `pids` frees it; otherwise it takes ending their sessions.
     #[serde(skip)]
     ends_with_statement: bool,
+    /// Who holds it now, and how much. It is empty for what is over.
+    #[serde(skip)]
+    holders: Vec<(Pid, u64)>,
 }
 
 impl Finding {
@@ -82,6 +88,11 @@ fn who(pids: &[Pid]) -> String {
     }
 }
 
+/// `bytes` as held by the statement's backend, if the statement is still running.
+fn while_running(statement: &Statement, bytes: u64) -> Vec<(Pid, u64)> {
+    if statement.ended.is_none() { vec![(statement.pid, bytes)] } else { Vec::new() }
+}
+
 /// Whether an amount that many backends add up to is large on this server.
 fn is_large_in_sum(model: &Model, bytes: u64) -> bool {
     bytes >= (model.ledger.limit / 10).max(2 * LARGE)
@@ -93,38 +104,20 @@ fn is_near_limit(model: &Model) -> bool {
     share_left < 0.1 || share_left < 0.3 && model.time_to_limit().is_some_and(|left| left.as_secs() < 600)
 }
 
-/// Near the limit, whatever holds much of the memory right now is critical.
-fn escalate(model: &Model, finding: &mut Finding) {
-    let live = finding.pids.iter().filter_map(|pid| model.state.backends.get(pid)).collect_vec();
-    let held =
-        live.iter().map(|backend| backend.counters.private()).sum::<u64>() + model.ledger.dynamic_shared;
-    if finding.is_context || finding.bytes < NOTABLE || 4 * finding.bytes.min(held) < model.ledger.private() {
-        return;
-    }
-    finding.severity = Severity::Critical;
-    let can_stop =
-        live.iter().filter(|backend| backend.activity.state.is_some() && backend.session.leader.is_none());
-    let commands = can_stop.take(5).map(|backend| {
-        let verb =
-            if finding.ends_with_statement && backend.activity.is_active() { "cancel" } else { "terminate" };
-        format!("SELECT pg_{verb}_backend({});", backend.born.inner_pid.unwrap_or(backend.pid))
-    });
-    finding.sql = Some(commands.collect_vec().join(" ")).filter(|sql| !sql.is_empty());
-}
-
 /// Keeps the most important finding of each kind, and puts the most important first.
 pub fn shortlist(findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
     findings.into_iter().sorted_by_key(Finding::rank).unique_by(|finding| finding.id).collect()
 }
 
 pub fn find(model: &Model) -> Vec<Finding> {
-    let groups = model.statement_groups();
+    let mut groups = model.statement_groups();
+    groups.retain(|group| !group.is_mixed());
     let mut findings = holders::find(model, &groups);
     findings.extend(backends::find(model, &groups));
     findings.extend(statements::find(model, &groups));
     findings.extend(cluster::find(model));
     if is_near_limit(model) {
-        findings.iter_mut().for_each(|finding| escalate(model, finding));
+        findings.iter_mut().for_each(|finding| urgent::escalate(model, finding));
     }
     findings.extend(incidents::find(model));
     findings.iter_mut().for_each(|finding| finding.pids.truncate(MOST_PIDS));

@@ -6,16 +6,22 @@ use itertools::Itertools;
 
 use super::{Finding, LARGE, NOTABLE, Severity, holders::is_maintenance};
 use crate::{
-    model::{Model, StatementGroup},
-    recording::{Pid, Session},
+    model::Model,
+    recording::{Pid, Session, StatementGroup},
     text::{Text, counted},
-    units::{GB, setting, size, span},
+    units::{GB, setting, size, span, sum},
 };
 
-fn dynamic_shared_memory(model: &Model, pid: Pid, bytes: u64, query: Option<Text>) -> Option<Finding> {
+fn dynamic_shared_memory(
+    model: &Model,
+    pid: Pid,
+    bytes: u64,
+    query: Option<Text>,
+    is_over: bool,
+) -> Option<Finding> {
     let host = &model.state.host;
     let room = host.dev_shm_size.zip(host.dev_shm_free);
-    let crowds = room.is_some_and(|(total, _)| 2 * bytes > total);
+    let crowds = room.is_some_and(|(total, _)| bytes > total / 2);
     (bytes >= NOTABLE).then(|| Finding {
         id: "dynamic-shared-memory",
         severity: Severity::warning_if(bytes >= LARGE || crowds),
@@ -37,6 +43,7 @@ fn dynamic_shared_memory(model: &Model, pid: Pid, bytes: u64, query: Option<Text
                  statement fails: Docker gives it 64 MB unless --shm-size says more."
             .to_owned(),
         saves_bytes: Some(bytes),
+        holders: if is_over { Vec::new() } else { vec![(pid, bytes)] },
         ends_with_statement: true,
         ..Finding::default()
     })
@@ -47,14 +54,14 @@ fn spill(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
         .iter()
         .max_by_key(|group| group.work.temp_bytes)
         .filter(|group| group.work.temp_bytes >= NOTABLE)?;
-    let (statement, each) = (&group.worst, group.work.temp_bytes / group.runs);
+    let (statement, each) = (&group.worst, group.work.temp_bytes / group.runs.max(1));
     let maintaining = is_maintenance(&group.text);
     let name = if maintaining { "maintenance_work_mem" } else { "work_mem" };
     let allowed = statement
         .settings
         .map(|settings| if maintaining { settings.maintenance_work_mem } else { settings.work_mem });
     // Rows take two or three times the room in memory that they take in a file.
-    let needed = (3 * each).next_power_of_two();
+    let needed = (3 * each.min(GB)).next_power_of_two();
     Some(Finding {
         id: "spill",
         pids: vec![statement.pid],
@@ -108,7 +115,7 @@ fn index_passes(groups: &[StatementGroup]) -> Option<Finding> {
         remedy: format!(
             "With {name} = {}, one pass would do; before 17, more than 1GB is not used. Or vacuum this \
              table sooner, with a lower autovacuum_vacuum_scale_factor.",
-            setting(allowed * passes)
+            setting(allowed.saturating_mul(passes))
         ),
         is_context: true,
         ..Finding::default()
@@ -119,13 +126,15 @@ fn autovacuum(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
     let runs = groups.iter().filter(|group| group.worst.session.is(Session::AUTOVACUUM));
     let runs = runs
         .sorted_by_key(|group| {
-            Reverse(group.work.wal_bytes + (group.work.buffers_read + group.work.buffers_dirtied) * 8192)
+            let buffers = sum([group.work.buffers_read, group.work.buffers_dirtied]);
+            Reverse(sum([group.work.wal_bytes, buffers.saturating_mul(8192)]))
         })
         .collect_vec();
     let configuration = model.state.cluster.configuration?;
     let (workers, each) =
         (u64::from(configuration.autovacuum_max_workers), configuration.defaults.autovacuum_work_mem);
-    let is_generous = 4 * workers * each > model.ledger.limit;
+    let allowed = workers.saturating_mul(each);
+    let is_generous = allowed > model.ledger.limit / 4;
     let most = runs.iter().map(|group| group.worst.peak_bytes).max().or(is_generous.then_some(0))?;
     let cost = |group: &&StatementGroup| {
         let work = &group.work;
@@ -146,7 +155,7 @@ fn autovacuum(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
         summary: format!(
             "Autovacuum may take {workers} x {} = {}; the largest run seen took {}",
             setting(each),
-            size(workers * each),
+            size(allowed),
             size(most)
         ),
         evidence: runs.iter().take(5).map(cost).collect(),
@@ -165,12 +174,12 @@ fn autovacuum(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
 
 pub(super) fn find(model: &Model, groups: &[StatementGroup]) -> Vec<Finding> {
     let query = |pid| model.state.backends.get(&pid).and_then(|backend| backend.activity.query.clone());
-    let now = model.state.segment_holders().into_iter().map(|(pid, bytes)| (pid, bytes, query(pid)));
-    let before =
-        groups.iter().map(|group| (group.worst.pid, group.worst.dsm_bytes, group.worst.query.clone()));
-    let shared =
-        now.chain(before).filter_map(|(pid, bytes, query)| dynamic_shared_memory(model, pid, bytes, query));
-    shared
+    let now = (model.state.segment_holders().into_iter())
+        .filter_map(|(pid, bytes)| dynamic_shared_memory(model, pid, bytes, query(pid), false));
+    let before = groups.iter().map(|group| &group.worst).filter_map(|run| {
+        dynamic_shared_memory(model, run.pid, run.dsm_bytes, run.query.clone(), run.ended.is_some())
+    });
+    now.chain(before)
         .chain([spill(model, groups), index_passes(groups), autovacuum(model, groups)].into_iter().flatten())
         .collect()
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use anyhow::{Context, Result};
+
 use crate::{
     process::{Fault, Fields, Image, Memory, PAGE_SIZE, Weight, retry},
     recording::Heap,
@@ -17,6 +19,8 @@ const SMALLEST_CHUNK: u64 = 32;
 /// The start of a free chunk, which malloc keeps using.
 const CHUNK_HEADER: u64 = 48;
 const MOST_ARENAS: u32 = 4096;
+/// glibc's `.data` has about 6 kB.
+const LARGEST_DATA: usize = 1 << 16;
 const ABSURD: u64 = 1 << 44;
 
 #[derive(Clone, Copy, Debug)]
@@ -43,26 +47,31 @@ struct Audit<'a> {
 
 impl Glibc {
     /// Neither structure is exported, but both can be told by their initial values.
-    pub fn find(libc: &Image) -> Option<Self> {
-        let data = libc.binary.section(".data")?;
+    pub fn find(libc: &Image) -> Result<Self> {
+        let data = libc.binary.section(".data").context("it has no .data")?;
         let pointer_at = libc.binary.initial_pointers();
-        let mut offsets = (0..data.len().saturating_sub(96)).step_by(8);
+        let mut offsets = (0..data.len().saturating_sub(96).min(LARGEST_DATA)).step_by(8);
         let address = |offset: usize| data.addresses.start + offset as u64;
 
         // The main arena starts as a ring of one: its `next` points to itself.
-        let (main_arena, top_offset) = offsets.clone().find_map(|offset| {
+        let arena = offsets.clone().find_map(|offset| {
             let target = pointer_at(address(offset))?;
             let top_offset = address(offset).checked_sub(target)?.checked_sub(TOP_TO_NEXT as u64)?;
             TOP_OFFSETS.contains(&top_offset).then_some((target, top_offset))
-        })?;
+        });
+        let (main_arena, top_offset) = arena.ok_or(Fault::Torn("main_arena points to itself"))?;
         // `mp_` starts with three thresholds and `arena_test`. `n_mmaps_max` comes later.
         let defaults = [128 << 10, 128 << 10, 128 << 10, 8];
-        let parameters =
-            offsets.find(|offset| (0..4).all(|word| data.word(offset + 8 * word) == defaults[word]))?;
-        let most_mmaps =
-            (parameters + 40..parameters + 88).step_by(4).find(|offset| data.int(*offset) == 65536)?;
-        let mmapped = address((most_mmaps + 12).next_multiple_of(8));
-        Some(Self { main_arena: main_arena + libc.bias, top_offset, mmapped: mmapped + libc.bias })
+        let parameters = offsets
+            .find(|offset| (0..4).all(|word| data.word(offset + 8 * word) == defaults[word]))
+            .ok_or(Fault::Torn("mp_ has its default thresholds"))?;
+        let most_mmaps = (parameters + 40..parameters + 88)
+            .step_by(4)
+            .find(|offset| data.int(*offset) == 65536)
+            .ok_or(Fault::Torn("mp_ has its default n_mmaps_max"))?;
+        let mmapped =
+            libc.loaded(data.addresses.start.wrapping_add((most_mmaps + 12).next_multiple_of(8) as u64));
+        Ok(Self { main_arena: libc.loaded(main_arena), top_offset, mmapped })
     }
 
     pub fn audit(
@@ -78,10 +87,10 @@ impl Glibc {
                 if arena == self.main_arena {
                     break;
                 }
-                Fault::unless(audit.books.heap.arenas < MOST_ARENAS)?;
+                Fault::unless(audit.books.heap.arenas < MOST_ARENAS, "malloc's arenas form a ring")?;
             }
             let mmapped = memory.word(self.mmapped)?;
-            Fault::unless(mmapped < ABSURD)?;
+            Fault::unless(mmapped < ABSURD, "malloc's count of mapped bytes is plausible")?;
             audit.books.heap.held += mmapped;
             Ok(audit.books)
         })
@@ -90,7 +99,7 @@ impl Glibc {
 
 /// A chunk's size, and its forward and backward links.
 fn read_chunk(memory: &mut impl Memory, chunk: u64) -> Result<(u64, u64, u64), Fault> {
-    Fault::unless(chunk.is_multiple_of(16))?;
+    Fault::unless(chunk.is_multiple_of(16), "a free chunk is aligned")?;
     let fields: [u8; 24] = memory.bytes(chunk.wrapping_add(8))?;
     Ok((fields.word(0) & !7, fields.word(8), fields.word(16)))
 }
@@ -106,7 +115,7 @@ impl Audit<'_> {
         } else {
             bytes.word(TOP_TO_NEXT + 24)
         };
-        Fault::unless(system < ABSURD)?;
+        Fault::unless(system < ABSURD, "an arena's size is plausible")?;
         self.books.heap.arenas += 1;
         self.books.heap.held += system;
 
@@ -119,7 +128,7 @@ impl Audit<'_> {
             let (mut previous, mut chunk) = (head, bytes.word(16 + 16 * bin));
             while chunk != head {
                 let (size, forward, backward) = read_chunk(memory, chunk)?;
-                Fault::unless(backward == previous)?;
+                Fault::unless(backward == previous, "a bin links back")?;
                 self.add_free(chunk, size, true)?;
                 self.books.largest_free = self.books.largest_free.max((size, chunk));
                 (previous, chunk) = (chunk, forward);
@@ -137,7 +146,10 @@ impl Audit<'_> {
         let (mut steps, mut remembered) = (0u64, 0);
         while chunk != 0 {
             let (found, link, _) = read_chunk(memory, chunk)?;
-            Fault::unless(found == size && chunk != remembered)?;
+            Fault::unless(
+                found == size && chunk != remembered,
+                "a fast bin holds chunks of its size, with no cycle",
+            )?;
             self.add_free(chunk, size, false)?;
             steps += 1;
             if steps.is_power_of_two() {
@@ -153,7 +165,10 @@ impl Audit<'_> {
 
     fn add_free(&mut self, chunk: u64, size: u64, trimmed: bool) -> Result<(), Fault> {
         let Books { heap, retained, .. } = &mut self.books;
-        Fault::unless((SMALLEST_CHUNK..=heap.held - heap.free).contains(&size) && size.is_multiple_of(16))?;
+        Fault::unless(
+            (SMALLEST_CHUNK..=heap.held - heap.free).contains(&size) && size.is_multiple_of(16),
+            "free chunks fit within the heap",
+        )?;
         heap.free += size;
         heap.free_by_size[Heap::CLASSES.partition_point(|class| *class <= size)] += size;
         let weight = (self.weigh)(chunk..chunk + size);

@@ -2,16 +2,26 @@
 
 mod glibc;
 
+use anyhow::{Context, Result};
 pub use glibc::Glibc;
 
 use crate::{
-    process::{Image, Mapping, Maps},
+    process::{Image, Mapping, Maps, Memory},
     recording::Pid,
 };
 
-/// By the start of their file names. Any of these takes malloc over from the C library.
-const REPLACEMENTS: [(&str, &str); 3] =
-    [("libjemalloc", "jemalloc"), ("libtcmalloc", "tcmalloc"), ("libmimalloc", "mimalloc")];
+const GLIBC: &str = "glibc";
+const UNKNOWN: &str = "an unknown allocator";
+
+/// By the start of the name of the library that defines `malloc`.
+const LIBRARIES: [(&str, &str); 6] = [
+    ("libjemalloc", "jemalloc"),
+    ("libtcmalloc", "tcmalloc"),
+    ("libmimalloc", "mimalloc"),
+    ("ld-musl", "musl"),
+    ("libc.so", GLIBC),
+    ("libc-2.", GLIBC),
+];
 
 /// By a symbol that gives them away where they are linked into the server.
 const LINKED: [(&str, &str); 3] =
@@ -26,22 +36,34 @@ pub struct Allocator {
 }
 
 impl Allocator {
-    pub fn find(postmaster: Pid, maps: &Maps, server: &Image) -> Self {
-        let library = |prefix: &str| maps.code().find(|code| code.file_name().starts_with(prefix));
-        let open = |code: &Mapping| Image::open(postmaster, code).ok();
-        let exports = server.binary.exports();
+    pub fn find(postmaster: Pid, memory: &mut impl Memory, maps: &Maps, server: &Image) -> Self {
+        Self::behind_malloc(postmaster, memory, maps, server).unwrap_or_else(|error| {
+            log::debug!("postmaster {postmaster}: its allocator is unknown: {error:#}");
+            Self { name: UNKNOWN, image: None, books: None }
+        })
+    }
 
-        if let Some((_, name)) = LINKED.iter().find(|(symbol, _)| exports.contains_key(symbol)) {
-            return Self { name, image: Some(server.clone()), books: None };
+    /// Any preloaded library may take malloc over, so this looks where the server's calls really go.
+    fn behind_malloc(postmaster: Pid, memory: &mut impl Memory, maps: &Maps, server: &Image) -> Result<Self> {
+        let exports = server.binary.exports()?;
+        let functions = exports.functions();
+        if let Some((_, name)) = LINKED.iter().find(|(symbol, _)| functions.contains_key(symbol)) {
+            return Ok(Self { name, image: Some(server.clone()), books: None });
         }
-        for (prefix, name) in REPLACEMENTS.into_iter().chain([("ld-musl", "musl")]) {
-            if let Some(code) = library(prefix) {
-                return Self { name, image: open(code), books: None };
-            }
-        }
-        match library("libc.so").or_else(|| library("libc-2.")).and_then(open) {
-            Some(image) => Self { name: "glibc", books: Glibc::find(&image), image: Some(image) },
-            None => Self { name: "an unknown allocator", image: None, books: None },
-        }
+        let slot =
+            server.binary.import_slot(&exports, "malloc").context("the server does not import malloc")?;
+        let code: &Mapping =
+            maps.containing(memory.word(server.loaded(slot))?).context("malloc is not mapped")?;
+        let known = LIBRARIES.iter().find(|(prefix, _)| code.file_name().starts_with(prefix));
+        let name = known.map_or(UNKNOWN, |(_, name)| name);
+        log::debug!("postmaster {postmaster}: malloc is in {}, which is {name}", code.path);
+
+        let unread = |error: &anyhow::Error| log::debug!("postmaster {postmaster}: {name}: {error:#}");
+        let image = Image::open(postmaster, code, server.binary.allowance()).inspect_err(unread).ok();
+        let books = match &image {
+            Some(libc) if name == GLIBC => Glibc::find(libc).inspect_err(unread).ok(),
+            _ => None,
+        };
+        Ok(Self { name, image, books })
     }
 }

@@ -1,6 +1,6 @@
 //! The clocks that the collector runs on.
 
-use std::time::Duration;
+use std::{cell::Cell, rc::Rc, time::Duration};
 
 use nix::time::{ClockId, clock_gettime};
 
@@ -15,23 +15,49 @@ pub fn cpu_time(whole_process: bool) -> Duration {
     read(if whole_process { ClockId::CLOCK_PROCESS_CPUTIME_ID } else { ClockId::CLOCK_THREAD_CPUTIME_ID })
 }
 
-/// Wall time counted from boot, as BPF counts it. Setting the date cannot put ticks out of order.
-#[derive(Clone, Copy)]
+/// A smaller change to the date is left to add up.
+const SMALLEST_STEP: Duration = Duration::from_secs(1);
+
+/// Turns BPF's time, which counts from boot, into the date. Its clones move together.
+#[derive(Clone)]
 pub struct Clock {
-    booted: Time,
+    booted: Rc<Cell<Time>>,
+}
+
+/// When the host booted, by the date as it is set now.
+fn boot_time() -> Time {
+    loop {
+        let (before, date, after) =
+            (read(ClockId::CLOCK_BOOTTIME), Time::now(), read(ClockId::CLOCK_BOOTTIME));
+        // This thread may have been stopped between the readings.
+        if after - before < Duration::from_millis(1) {
+            return date - after;
+        }
+    }
 }
 
 impl Clock {
     pub fn new() -> Self {
-        Self { booted: Time::now() - read(ClockId::CLOCK_BOOTTIME) }
+        Self { booted: Rc::new(Cell::new(boot_time())) }
     }
 
-    pub fn exactly_at(self, nanoseconds_since_boot: u64) -> Time {
-        self.booted + Duration::from_nanos(nanoseconds_since_boot)
+    /// Takes the date over if someone has set it. Returns by how many milliseconds it has moved.
+    pub fn follow_step(&self) -> Option<i64> {
+        let booted = boot_time();
+        let step = booted.milliseconds_after(self.booted.get());
+        if u128::from(step.unsigned_abs()) < SMALLEST_STEP.as_millis() {
+            return None;
+        }
+        self.booted.set(booted);
+        Some(step)
+    }
+
+    pub fn exactly_at(&self, nanoseconds_since_boot: u64) -> Time {
+        self.booted.get() + Duration::from_nanos(nanoseconds_since_boot)
     }
 
     /// As it is recorded.
-    pub fn at(self, nanoseconds_since_boot: u64) -> Time {
+    pub fn at(&self, nanoseconds_since_boot: u64) -> Time {
         self.exactly_at(nanoseconds_since_boot).whole_milliseconds()
     }
 
@@ -39,7 +65,7 @@ impl Clock {
         read(ClockId::CLOCK_BOOTTIME).as_nanos() as u64
     }
 
-    pub fn now(self) -> Time {
+    pub fn now(&self) -> Time {
         self.at(Self::nanoseconds())
     }
 }

@@ -2,11 +2,9 @@
 
 use std::{fs, path::Path};
 
-use nix::sys::statvfs::statvfs;
-
 use super::Cgroups;
 use crate::{
-    process::{PAGE_SIZE, proc_path},
+    process::{Handle, PAGE_SIZE},
     recording::{Host, Limit, Pid},
     units::KB,
 };
@@ -52,7 +50,7 @@ pub fn read_host(cgroups: &Cgroups, postmaster: Option<Pid>) -> Host {
         refaulted: pages("workingset_refault_file"),
         pressure: Figures::read("/proc/pressure/memory").pressure(),
     };
-    let dev_shm = postmaster.and_then(|pid| statvfs(&proc_path(pid, "root/dev/shm")).ok());
+    let dev_shm = postmaster.and_then(|pid| Handle::in_root_of(pid, "/dev/shm").ok()?.space().ok());
     Host {
         limit: cgroups.nearest_limit(whole_host),
         total,
@@ -70,7 +68,7 @@ pub fn read_host(cgroups: &Cgroups, postmaster: Option<Pid>) -> Host {
         huge_reserved: huge("HugePages_Rsvd"),
         transparent_anon: bytes("AnonHugePages"),
         transparent_shmem: bytes("ShmemHugePages"),
-        dev_shm_size: dev_shm.map(|fs| fs.blocks() * fs.fragment_size()),
-        dev_shm_free: dev_shm.map(|fs| fs.blocks_available() * fs.fragment_size()),
+        dev_shm_size: dev_shm.map(|fs| fs.blocks().saturating_mul(fs.fragment_size())),
+        dev_shm_free: dev_shm.map(|fs| fs.blocks_available().saturating_mul(fs.fragment_size())),
     }
 }

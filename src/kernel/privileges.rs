@@ -39,7 +39,11 @@ pub fn shelter() -> Vec<&'static str> {
     let on_fault = MlockAllFlags::MCL_FUTURE | MlockAllFlags::from_bits_retain(libc::MCL_ONFAULT);
     let locked =
         has_capability(CAP_IPC_LOCK) && mlockall(MlockAllFlags::MCL_CURRENT).and(mlockall(on_fault)).is_ok();
-    let spared = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
+    // The service sets -999: at -1000, reaching its own memory limit would hang it and not restart it.
+    let is_last_choice =
+        Process::myself().and_then(|process| process.oom_score_adj()).is_ok_and(|score| score <= -999);
+    let spared = is_last_choice || fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
+    log::debug!("memory locked: {locked}; spared by the OOM killer: {spared}");
     [
         (locked, "locking its memory takes CAP_IPC_LOCK"),
         (spared, "being spared by the OOM killer takes CAP_SYS_RESOURCE"),

@@ -2,7 +2,6 @@
 
 use std::{
     cell::RefCell,
-    env,
     io::{self, Read},
     mem::MaybeUninit,
     os::fd::{AsFd, OwnedFd},
@@ -28,10 +27,9 @@ pub(super) mod skeleton {
 /// More than the ring can hold, and yet an end to reading while backends keep writing.
 const MOST_EVENTS: usize = 50_000;
 
-/// libbpf's own messages, the verifier's among them, are for those who set PGMEMTRACE_DEBUG.
+/// libbpf's own messages, the verifier's among them, are details of the log.
 pub(super) fn quieten_libbpf() {
-    let print: fn(PrintLevel, String) = |_, message| eprint!("{message}");
-    libbpf_rs::set_print(env::var_os("PGMEMTRACE_DEBUG").map(|_| (PrintLevel::Info, print)));
+    libbpf_rs::set_print(Some((PrintLevel::Info, |_, message| log::debug!("{}", message.trim_end()))));
 }
 
 pub(super) fn explain(error: libbpf_rs::Error) -> anyhow::Error {
@@ -41,7 +39,7 @@ pub(super) fn explain(error: libbpf_rs::Error) -> anyhow::Error {
         }
         _ => "",
     };
-    anyhow!("the kernel refused to load BPF ({error}): {needs}PGMEMTRACE_DEBUG=1 shows its reason")
+    anyhow!("the kernel refused to load BPF ({error}): {needs}--verbose shows its reason")
 }
 
 pub struct Tracer {
@@ -53,7 +51,9 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn load() -> Result<Self> {
-        Self::load_with(Features::detect()?).map_err(explain)
+        let features = Features::detect()?;
+        log::debug!("loading the hooks, for a kernel with {features:?}");
+        Self::load_with(features).map_err(explain)
     }
 
     fn load_with(features: Features) -> libbpf_rs::Result<Self> {

@@ -1,11 +1,18 @@
 //! Loads and attaches bpf/calls.bpf.c, and reads what it has counted.
 
-use std::{mem::MaybeUninit, os::fd::AsRawFd, sync::mpsc, time::Duration};
+use std::{
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsFd, AsRawFd},
+    sync::mpsc,
+    time::Duration,
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use libbpf_rs::{
     Link, Map, MapCore, MapFlags, ProgramAttachType, RingBuffer, RingBufferBuilder, UprobeMultiOpts,
+    libbpf_sys,
     skel::{OpenSkel, SkelBuilder},
 };
 
@@ -29,6 +36,9 @@ mod skeleton {
 
 plain!(u32, u64, types::call_path, types::context_calls, types::block, types::thread);
 
+/// As in calls.bpf.c.
+const OTHER_NAMES: u64 = 1;
+
 pub struct Uprobes {
     ring: RingBuffer<'static>,
     stacks: mpsc::Receiver<(bpf::stack, Vec<u8>)>,
@@ -36,10 +46,39 @@ pub struct Uprobes {
     multi: bool,
 }
 
-fn entries<K: Plain, V: Plain>(map: &Map) -> Vec<(K, V)> {
-    // In batches, because a key that is deleted under a walk sends it back to the start.
-    let batches = map.lookup_batch(256, MapFlags::ANY, MapFlags::ANY).into_iter().flatten();
-    batches.map(|(key, value)| (K::read(&key), V::read(&value))).collect()
+/// Every entry of a hash map. It reads in batches, because a key that is deleted under a walk by keys
+/// sends that walk back to the start.
+///
+/// A batch holds whole buckets, so it is often short. libbpf-rs takes a short one for the last.
+#[allow(unsafe_code)]
+fn entries<K: Plain, V: Plain>(map: &Map) -> Result<Vec<(K, V)>> {
+    const BATCH: u32 = 1024;
+    let (key_size, value_size) = (map.key_size() as usize, map.value_size() as usize);
+    let (mut keys, mut values) =
+        (vec![0u8; BATCH as usize * key_size], vec![0u8; BATCH as usize * value_size]);
+    let (mut entries, mut next_bucket) = (Vec::new(), 0u32);
+    loop {
+        let (mut bucket, mut count) = (next_bucket, BATCH);
+        // SAFETY: a hash map's place is one u32, and both buffers have room for `count` entries.
+        let status = unsafe {
+            libbpf_sys::bpf_map_lookup_batch(
+                map.as_fd().as_raw_fd(),
+                (&raw mut bucket).cast(),
+                (&raw mut next_bucket).cast(),
+                keys.as_mut_ptr().cast(),
+                values.as_mut_ptr().cast(),
+                &mut count,
+                std::ptr::null(),
+            )
+        };
+        let is_last = status == -libc::ENOENT;
+        ensure!(status == 0 || is_last, "cannot read a BPF map: {}", io::Error::from_raw_os_error(-status));
+        let batch = keys.chunks_exact(key_size).zip(values.chunks_exact(value_size)).take(count as usize);
+        entries.extend(batch.map(|(key, value)| (K::read(key), V::read(value))));
+        if is_last {
+            return Ok(entries);
+        }
+    }
 }
 
 impl Uprobes {
@@ -57,6 +96,11 @@ impl Uprobes {
             open.progs.on_return.set_attach_type(ProgramAttachType::TraceUprobeMulti);
         }
         let skeleton = open.load()?;
+        skeleton.maps.contexts.update(
+            &OTHER_NAMES.to_ne_bytes(),
+            &[0; size_of::<types::context_calls>()],
+            MapFlags::ANY,
+        )?;
 
         let (sink, stacks) = mpsc::channel();
         let mut ring = RingBufferBuilder::new();
@@ -89,8 +133,10 @@ impl Uprobes {
         let pid = i32::try_from(pid).ok().filter(|pid| *pid > 0).expect("a process's id");
         let program = if at_return { &self.skeleton.progs.on_return } else { &self.skeleton.progs.on_call };
         let path = proc_path(std::process::id(), &format!("fd/{}", image.binary.file().as_raw_fd()));
-        let offsets: Vec<usize> =
-            addresses.iter().filter_map(|address| image.binary.file_offset(address - image.bias)).collect();
+        let offsets: Vec<usize> = addresses
+            .iter()
+            .filter_map(|address| Some(image.binary.file_offset(image.in_file(*address))? as usize))
+            .collect();
         Ok(if self.multi && !offsets.is_empty() {
             let options = UprobeMultiOpts { offsets, retprobe: at_return, ..Default::default() };
             vec![program.attach_uprobe_multi_with_opts(pid, path, "", options)?]
@@ -112,19 +158,19 @@ impl Uprobes {
         self.stacks.try_iter()
     }
 
-    pub fn paths(&self) -> Vec<(u64, types::call_path)> {
+    pub fn paths(&self) -> Result<Vec<(u64, types::call_path)>> {
         entries(&self.skeleton.maps.paths)
     }
 
-    pub fn contexts(&self) -> Vec<(u64, types::context_calls)> {
+    pub fn contexts(&self) -> Result<Vec<(u64, types::context_calls)>> {
         entries(&self.skeleton.maps.contexts)
     }
 
-    pub fn blocks(&self) -> Vec<(u64, types::block)> {
+    pub fn blocks(&self) -> Result<Vec<(u64, types::block)>> {
         entries(&self.skeleton.maps.blocks)
     }
 
-    pub fn threads(&self) -> Vec<types::thread> {
-        entries::<u32, _>(&self.skeleton.maps.threads).into_iter().map(|(_, thread)| thread).collect()
+    pub fn threads(&self) -> Result<Vec<types::thread>> {
+        Ok(entries::<u32, _>(&self.skeleton.maps.threads)?.into_iter().map(|(_, thread)| thread).collect())
     }
 }

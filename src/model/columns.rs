@@ -6,7 +6,7 @@ use super::Model;
 use crate::{
     recording::{Backend, Counters, Ledger},
     text::Text,
-    units::{KB, quantity, signed_size, size},
+    units::{KB, quantity, signed_size, size, sum},
 };
 
 #[derive(Clone, Debug, PartialEq, PartialOrd)]
@@ -14,6 +14,13 @@ pub enum Value {
     Unknown,
     Id(u64),
     Bytes(u64),
+    /// Private memory. The inherited pages are the same in every backend, so a sum counts them once.
+    Private {
+        own: u64,
+        inherited: u64,
+    },
+    /// A size whose sum over backends would mean nothing. A group shows the largest.
+    Largest(u64),
     /// By difference, or from an inspection that could not be repeated.
     Estimate(u64),
     BytesPerSecond(i64),
@@ -27,13 +34,20 @@ impl Value {
     pub fn merge(self, other: Self) -> Self {
         use Value::*;
         match (self, other) {
-            (Bytes(a), Bytes(b)) => Bytes(a + b),
-            (Bytes(a) | Estimate(a), Bytes(b) | Estimate(b)) => Estimate(a + b),
+            (Bytes(a), Bytes(b)) => Bytes(sum([a, b])),
+            (Private { own, inherited }, Private { own: more, inherited: same }) => {
+                Private { own: sum([own, more]), inherited: inherited.max(same) }
+            }
+            (Largest(a), Largest(b)) => Largest(a.max(b)),
+            (Bytes(a) | Estimate(a), Bytes(b) | Estimate(b)) => Estimate(sum([a, b])),
             (Bytes(a) | Estimate(a), Unknown) | (Unknown, Bytes(a) | Estimate(a)) => Estimate(a),
-            (BytesPerSecond(a), BytesPerSecond(b)) => BytesPerSecond(a + b),
-            (PerSecond(a), PerSecond(b)) => PerSecond(a + b),
+            (BytesPerSecond(a), BytesPerSecond(b)) => BytesPerSecond(a.saturating_add(b)),
+            (PerSecond(a), PerSecond(b)) => PerSecond(sum([a, b])),
             (Steps(a), Steps(b)) => Steps(
-                a.into_iter().zip(b).map(|(a, b)| a.into_iter().chain(b).reduce(|a, b| a + b)).collect(),
+                a.into_iter()
+                    .zip(b)
+                    .map(|(a, b)| a.into_iter().chain(b).reduce(u64::saturating_add))
+                    .collect(),
             ),
             (a, b) if a == b => a,
             _ => Text("".into()),
@@ -41,13 +55,17 @@ impl Value {
     }
 
     pub fn number(&self) -> Option<i64> {
-        match self {
-            Self::Id(number) | Self::Bytes(number) | Self::Estimate(number) | Self::PerSecond(number) => {
-                Some(*number as i64)
-            }
-            Self::BytesPerSecond(number) => Some(*number),
-            _ => None,
-        }
+        let number = match *self {
+            Self::Id(number)
+            | Self::Bytes(number)
+            | Self::Largest(number)
+            | Self::Estimate(number)
+            | Self::PerSecond(number) => number,
+            Self::Private { own, inherited } => sum([own, inherited]),
+            Self::BytesPerSecond(rate) => return Some(rate),
+            Self::Unknown | Self::Text(_) | Self::Steps(_) => return None,
+        };
+        Some(number.try_into().unwrap_or(i64::MAX))
     }
 
     /// The largest figure first, and texts in order.
@@ -63,8 +81,9 @@ impl Value {
         match self {
             Self::Unknown => "?".to_owned(),
             Self::Id(id) => id.to_string(),
-            Self::Bytes(0) | Self::PerSecond(0) => String::new(),
-            Self::Bytes(bytes) => size(*bytes),
+            Self::Bytes(0) | Self::Largest(0) | Self::PerSecond(0) => String::new(),
+            Self::Bytes(bytes) | Self::Largest(bytes) => size(*bytes),
+            Self::Private { own, inherited } => Self::Bytes(sum([*own, *inherited])).show(),
             Self::Estimate(bytes) => format!("~{}", size(*bytes)),
             Self::BytesPerSecond(rate) if rate.unsigned_abs() < 16 * KB => String::new(),
             Self::BytesPerSecond(rate) => format!("{}/s", signed_size(*rate).replace(' ', "")),
@@ -80,7 +99,10 @@ pub const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇
 /// Scaled from zero, so that a ripple on a large value looks like one; and a small value looks small.
 pub fn sparkline(steps: &[Option<u64>]) -> String {
     let top = steps.iter().flatten().max().map_or(1, |top| *top.max(&(16 << 20)));
-    steps.iter().map(|step| step.map_or(' ', |value| BARS[1 + (value * 7 / top) as usize])).collect()
+    steps
+        .iter()
+        .map(|step| step.map_or(' ', |value| BARS[1 + (u128::from(value) * 7 / u128::from(top)) as usize]))
+        .collect()
 }
 
 pub const SPARK_STEPS: usize = 12;
@@ -136,8 +158,11 @@ pub const COLUMNS: [Column; 22] = [
         "private_bytes",
         "PRIVATE",
         (8, 0),
-        "Anonymous memory, resident or in swap: what ending it would free",
-        |_, b| Value::Bytes(b.counters.private()),
+        "Anonymous memory, resident or in swap. A group counts the pages inherited from the postmaster once",
+        |m, b| {
+            let own = m.ledger.own_bytes(b);
+            Value::Private { own, inherited: b.counters.private() - own }
+        },
     ),
     column(
         "in_contexts_bytes",
@@ -150,9 +175,9 @@ pub const COLUMNS: [Column; 22] = [
         "retained_bytes",
         "RETAINED",
         (8, 2),
-        "The part that PostgreSQL has freed and the allocator still holds",
+        "The part that PostgreSQL has freed and the allocator still holds. With ? in OTHER, it includes that",
         |_, b| match part(b, |ledger| ledger.retained) {
-            Value::Bytes(bytes) if b.ledger.as_ref().is_some_and(|ledger| ledger.heap.is_none()) => {
+            Value::Bytes(bytes) if b.ledger.as_ref().is_some_and(|ledger| ledger.is_estimate()) => {
                 Value::Estimate(bytes)
             }
             value => value,
@@ -164,7 +189,7 @@ pub const COLUMNS: [Column; 22] = [
         (8, 7),
         "The part that is live outside contexts: JIT, libraries, stack",
         |_, b| match &b.ledger {
-            Some(ledger) if ledger.heap.is_none() => Value::Unknown,
+            Some(ledger) if ledger.is_estimate() => Value::Unknown,
             _ => part(b, |ledger| ledger.other),
         },
     ),
@@ -172,8 +197,8 @@ pub const COLUMNS: [Column; 22] = [
         "peak_private_bytes",
         "PEAK",
         (8, 6),
-        "The highest PRIVATE since tracing began, between ticks too",
-        |_, b| Value::Bytes(b.counters.peak_private),
+        "The highest PRIVATE since tracing began, between ticks too; in a group, of any one",
+        |_, b| Value::Largest(b.counters.peak_private),
     ),
     column("swap_bytes", "SWAP", (7, 10), "The part of PRIVATE that is in swap", |_, b| {
         Value::Bytes(b.counters.swap)
@@ -189,14 +214,14 @@ pub const COLUMNS: [Column; 22] = [
         "rss_bytes",
         "RSS",
         (7, 8),
-        "As top shows it, with shared memory: sums of it mean nothing",
-        |_, b| Value::Bytes(b.counters.rss()),
+        "As top shows it, with shared memory: sums of it mean nothing, so a group shows the largest",
+        |_, b| Value::Largest(b.counters.rss()),
     ),
     column("temp_file_bytes", "TEMP", (7, 11), "Its temporary files", |_, b| {
         Value::Bytes(b.counters.temp_files)
     }),
     column("faults_per_second", "FAULT/S", (7, 12), "Page faults, minor and major", |m, b| {
-        Value::PerSecond(rate(m, b, |counters| counters.minor_faults + counters.major_faults))
+        Value::PerSecond(rate(m, b, |counters| sum([counters.minor_faults, counters.major_faults])))
     }),
     column("cpu_ms_per_second", "CPU‰", (5, 13), "Milliseconds of CPU in each second", |m, b| {
         Value::PerSecond(rate(m, b, |counters| counters.cpu_ms))

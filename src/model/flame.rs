@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::text::Text;
+use crate::{text::Text, units::Gain};
 
 #[derive(Debug, Default)]
 pub struct Flame {
@@ -19,14 +19,14 @@ impl Flame {
         let mut root = Self { name: "all".into(), ..Self::default() };
         for (frames, bytes) in stacks.into_iter().filter(|(_, bytes)| *bytes > 0) {
             let mut node = &mut root;
-            node.bytes += bytes;
+            node.bytes.gain(bytes);
             for name in frames.iter().take(256) {
                 let place = node.children.iter().position(|child| child.name == *name).unwrap_or_else(|| {
                     node.children.push(Self { name: name.clone(), ..Self::default() });
                     node.children.len() - 1
                 });
                 node = &mut node.children[place];
-                node.bytes += bytes;
+                node.bytes.gain(bytes);
             }
         }
         root.sort();
@@ -48,7 +48,7 @@ impl Flame {
         visitor(self, depth, left);
         for child in &self.children {
             child.visit(depth + 1, left, visitor);
-            left += child.bytes;
+            left.gain(child.bytes);
         }
     }
 }

@@ -11,7 +11,7 @@ use super::{ClusterLedger, State};
 use crate::{
     recording::{Backend, ContextTotal, Counters, Growth, Pid, Tick, Update},
     text::Text,
-    units::{KB, Time},
+    units::{KB, Time, sum},
 };
 
 pub const WINDOW: Duration = Duration::from_secs(180);
@@ -172,11 +172,11 @@ impl History {
         let (host, at) = (&state.host, tick.at);
         let moment = Moment {
             ledger: *ledger,
-            used: host.limit.used + host.limit.swap_used,
+            used: sum([host.limit.used, host.limit.swap_used]),
             swapped_in: host.swapped_in,
             swapped_out: host.swapped_out,
             refaulted: host.limit.refaulted.unwrap_or(0),
-            cost_us: self.cluster.at(at).map_or(0, |last| last.cost_us) + tick.cost_us,
+            cost_us: sum([self.cluster.at(at).map_or(0, |last| last.cost_us), tick.cost_us]),
         };
         self.cluster.push(at, moment);
         self.now = at;

@@ -5,7 +5,10 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::State;
-use crate::recording::{Backend, Pid, Session};
+use crate::{
+    recording::{Backend, Pid, Session},
+    units::{Gain, Total, sum},
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -17,6 +20,8 @@ pub struct ClusterLedger {
     pub in_contexts: u64,
     pub retained: u64,
     pub other: u64,
+    /// Outside contexts, under an allocator that does not show which of the two it is.
+    pub retained_or_other: u64,
     /// Taken since each process was last inspected.
     pub uninspected: u64,
     pub page_tables: u64,
@@ -28,6 +33,9 @@ pub struct ClusterLedger {
     pub swapped: u64,
     pub processes: u64,
     pub active: u64,
+    /// What a backend that has not been inspected is taken to share with the postmaster.
+    #[serde(skip)]
+    pub usually_inherited: u64,
 }
 
 /// A segment of dynamic shared memory.
@@ -54,7 +62,7 @@ impl State {
     pub fn segment_holders(&self) -> Vec<(Pid, u64)> {
         let held = self.segments().into_iter().filter_map(|segment| Some((segment.holder?, segment.bytes)));
         held.into_grouping_map()
-            .sum()
+            .reduce(|bytes, _, more| sum([bytes, more]))
             .into_iter()
             .sorted_by_key(|(pid, bytes)| (u64::MAX - bytes, *pid))
             .collect()
@@ -66,66 +74,81 @@ impl ClusterLedger {
         let is_child = |backend: &&Backend| !backend.session.is(Session::POSTMASTER);
         let inspected =
             state.backends.values().filter(is_child).filter_map(|backend| backend.ledger.as_ref());
-        let (count, inherited) =
-            inspected.fold((0, 0), |(count, sum), ledger| (count + 1, sum + ledger.inherited));
-        let usually_inherited = inherited / u64::max(count, 1);
+        let (count, inherited) = inspected
+            .fold((0, 0), |(count, inherited), ledger| (count + 1, sum([inherited, ledger.inherited])));
 
         let limit = &state.host.limit;
-        let mut sum = Self {
+        let mut ledger = Self {
             shared: state.shared.allocated,
-            dynamic_shared: state.segments().iter().map(|segment| segment.bytes).sum(),
+            dynamic_shared: state.segments().iter().map(|segment| segment.bytes).total(),
             cache: limit.cache,
             limit: limit.bytes,
+            usually_inherited: inherited / u64::max(count, 1),
             ..Self::default()
         };
         for backend in state.backends.values() {
-            sum.processes += 1;
-            sum.active += u64::from(backend.activity.is_active());
-            sum.page_tables += backend.counters.page_tables;
-            sum.swapped += backend.counters.swap;
+            ledger.processes += 1;
+            ledger.active += u64::from(backend.activity.is_active());
+            ledger.page_tables.gain(backend.counters.page_tables);
+            ledger.swapped.gain(backend.counters.swap);
             match is_child(&backend) {
-                true => sum.add_private(backend, usually_inherited),
-                false => sum.inherited += backend.counters.private(),
+                true => ledger.add_private(backend),
+                false => ledger.inherited.gain(backend.counters.private()),
             }
         }
         // A cgroup's total leaves huge pages out.
-        let outside_limit = if state.shared.huge_pages && limit.cgroup.is_some() { sum.shared } else { 0 };
-        sum.not_ours = (limit.used + limit.swap_used + outside_limit).saturating_sub(sum.total());
-        sum
+        let outside_limit = if state.shared.huge_pages && limit.cgroup.is_some() { ledger.shared } else { 0 };
+        ledger.not_ours = sum([limit.used, limit.swap_used, outside_limit]).saturating_sub(ledger.total());
+        ledger
     }
 
-    fn add_private(&mut self, backend: &Backend, usually_inherited: u64) {
-        let Some(ledger) = &backend.ledger else {
-            self.uninspected += backend.counters.private().saturating_sub(usually_inherited);
-            return;
-        };
-        let own = backend.counters.private().saturating_sub(ledger.inherited);
+    /// The part of a process's private memory that no other shares: what ending it would free.
+    pub fn own_bytes(&self, backend: &Backend) -> u64 {
+        let inherited = backend.ledger.as_ref().map_or(self.usually_inherited, |ledger| ledger.inherited);
+        backend.counters.private().saturating_sub(inherited)
+    }
+
+    fn add_private(&mut self, backend: &Backend) {
+        let own = self.own_bytes(backend);
+        let Some(ledger) = &backend.ledger else { return self.uninspected.gain(own) };
         // Where it has shrunk since its inspection, it is its contexts that let go, first of all.
         let other = ledger.other.min(own);
         let retained = ledger.retained.min(own - other);
         let in_contexts = ledger.in_contexts.min(own - other - retained);
-        self.other += other;
-        self.retained += retained;
-        self.in_contexts += in_contexts;
-        self.uninspected += own - other - retained - in_contexts;
+        self.other.gain(other);
+        if ledger.is_estimate() { &mut self.retained_or_other } else { &mut self.retained }.gain(retained);
+        self.in_contexts.gain(in_contexts);
+        self.uninspected.gain(own - other - retained - in_contexts);
     }
 
     pub fn private(&self) -> u64 {
-        self.inherited + self.in_contexts + self.retained + self.other + self.uninspected
+        sum([
+            self.inherited,
+            self.in_contexts,
+            self.retained,
+            self.other,
+            self.retained_or_other,
+            self.uninspected,
+        ])
+    }
+
+    pub fn all_shared(&self) -> u64 {
+        sum([self.shared, self.dynamic_shared])
     }
 
     pub fn total(&self) -> u64 {
-        self.shared + self.dynamic_shared + self.private() + self.page_tables
+        sum([self.all_shared(), self.private(), self.page_tables])
     }
 
     /// The parts that add up to the total, as every view names them.
-    pub fn parts(&self) -> [(&'static str, u64); 7] {
+    pub fn parts(&self) -> [(&'static str, u64); 8] {
         [
             ("shared", self.shared),
             ("dynamic shared", self.dynamic_shared),
             ("in contexts", self.in_contexts),
             ("retained", self.retained),
-            ("other", self.other + self.inherited),
+            ("other", sum([self.other, self.inherited])),
+            ("retained or other", self.retained_or_other),
             ("not yet inspected", self.uninspected),
             ("page tables", self.page_tables),
         ]

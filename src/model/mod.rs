@@ -8,7 +8,6 @@ mod past;
 mod player;
 mod post_mortem;
 mod reading;
-mod statements;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -22,10 +21,11 @@ pub use self::{
     player::Player,
     post_mortem::{Blame, PostMortem},
     reading::Reading,
-    statements::StatementGroup,
 };
 use crate::{
-    recording::{Backend, Cluster, Host, Pid, Shared, Statement, Tick, Update},
+    recording::{
+        Backend, ClockSteps, Cluster, Host, Pid, Shared, Statement, StatementGroup, Tick, Update, is_default,
+    },
     units::Time,
 };
 
@@ -34,6 +34,8 @@ use crate::{
 #[serde(default)]
 pub struct State {
     pub at: Time,
+    #[serde(skip_serializing_if = "is_default")]
+    pub clock_steps: ClockSteps,
     pub cluster: Cluster,
     pub host: Host,
     pub shared: Shared,
@@ -42,6 +44,13 @@ pub struct State {
     pub running: BTreeMap<Pid, Statement>,
     /// A summary of the earlier ticks, so that opening a recording late need not read them.
     pub past: Past,
+}
+
+impl State {
+    /// How long it is since the first tick, however the clock has been set.
+    pub fn age(&self) -> Duration {
+        self.past.start().map_or(Duration::ZERO, |start| self.at.since(start))
+    }
 }
 
 #[derive(Default)]
@@ -68,6 +77,9 @@ impl Model {
 
     /// Returns the backends that exited, as they were last seen.
     pub fn apply(&mut self, tick: &Tick) -> Vec<Backend> {
+        if tick.clock_steps != self.state.clock_steps {
+            self.follow_clock(tick);
+        }
         let elapsed = self.state.past.since.map_or(Duration::ZERO, |_| tick.at.since(self.state.at));
         let state = &mut self.state;
         state.at = tick.at;
@@ -93,6 +105,16 @@ impl Model {
         self.history.add_tick(state, &self.ledger, tick);
         state.past.add_tick(tick, elapsed, &self.ledger, &self.history);
         departed
+    }
+
+    /// Moves the times that later ones are compared with, so that a step is not taken for time passing.
+    fn follow_clock(&mut self, tick: &Tick) {
+        let state = &mut self.state;
+        let before = std::mem::replace(&mut state.clock_steps, tick.clock_steps);
+        let step = tick.clock_steps.milliseconds.saturating_sub(before.milliseconds);
+        state.at = state.at.shifted(step);
+        state.past.follow_clock(step);
+        self.history = History::starting_from(state, tick.at);
     }
 
     fn apply_update(&mut self, update: &Update) -> Option<Backend> {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{ClusterLedger, History};
 use crate::{
     recording::{Death, LastState, OomTask, Pid},
-    units::Time,
+    units::{Gain, Time, sum},
 };
 
 const MOST_OTHERS: usize = 10;
@@ -38,7 +38,7 @@ pub enum Blame<'a> {
 
 /// The OOM killer's score, in bytes.
 pub fn oom_points(weight: u64, adjustment: i32, limit: u64) -> i64 {
-    weight as i64 + i64::from(adjustment) * (limit / 1000) as i64
+    i64::from(adjustment).saturating_mul((limit / 1000) as i64).saturating_add_unsigned(weight)
 }
 
 impl PostMortem {
@@ -57,7 +57,7 @@ impl PostMortem {
     }
 
     pub(super) fn add_death(&mut self, at: Time, death: &Death, history: &History) {
-        self.further_deaths += 1;
+        self.further_deaths.gain(1);
         let others = self.death.others.get_or_insert_default();
         others.push(death.victim.clone());
         others.sort_by_key(|state| std::cmp::Reverse(state.counters.private()));
@@ -94,20 +94,20 @@ impl PostMortem {
         let ledger = self.ledger.unwrap_or_default();
         let largest = self.largest();
         let private = ledger.private().max(largest.counters.private());
-        let shared = ledger.shared + ledger.dynamic_shared;
+        let shared = ledger.all_shared();
         let outsiders = self.death.kernel.iter().flat_map(|report| &report.tasks).filter(|task| !task.ours);
         let size = |task: &OomTask| task.private.unwrap_or(task.weight);
         let outsider = outsiders.max_by_key(|task| size(task));
         let outside = outsider.map_or(ledger.not_ours, size);
 
-        let taken = private + ledger.page_tables;
+        let taken = sum([private, ledger.page_tables]);
         if outside > taken {
             Blame::Outsider(outsider, outside)
-        } else if shared > 4 * taken {
+        } else if shared / 4 > taken {
             Blame::SharedMemory(shared)
         } else if ledger.page_tables > private {
             Blame::PageTables(ledger.page_tables)
-        } else if 3 * largest.counters.private() >= private {
+        } else if largest.counters.private() >= private / 3 {
             Blame::Backend(largest)
         } else {
             Blame::ManyBackends(private)

@@ -13,14 +13,14 @@ use anyhow::{Result, bail, ensure};
 
 use super::{Model, Past, State};
 use crate::{
-    recording::{Backend, Cursor, Entry, Recording, Tick},
+    recording::{Backend, Cursor, Entry, Era, Recording, Tick},
     units::{Moment, Time},
 };
 
 const BATCH: usize = 16;
 
 pub struct Reading {
-    recording: Recording,
+    eras: Vec<Era>,
     times: RangeInclusive<Time>,
 }
 
@@ -86,8 +86,8 @@ fn read_ahead(
 
 impl Reading {
     pub fn open(path: &Path, from: Option<Moment>, to: Option<Moment>) -> Result<Self> {
-        let recording = Recording::open(path)?;
-        let range = recording.range()?;
+        let eras = Recording::open(path)?.eras()?;
+        let range = Era::span(&eras);
         let times =
             from.map_or(Time::MIN, |from| from.within(&range))..=to.map_or(Time::MAX, |to| to.within(&range));
         ensure!(!times.is_empty(), "--from ({}) is after --to ({})", times.start(), times.end());
@@ -98,7 +98,7 @@ impl Reading {
                 range.end()
             );
         }
-        Ok(Self { recording, times })
+        Ok(Self { eras, times })
     }
 
     /// Calls `visit` after each tick, with the backends that went. Returns the model at the end, whose
@@ -107,12 +107,16 @@ impl Reading {
         &self,
         mut visit: impl FnMut(&Model, &Tick, Vec<Backend>) -> Result<()>,
     ) -> Result<(Model, Vec<Time>)> {
-        let mut cursor = self.recording.at(*self.times.start())?;
         let (mut model, mut departed, mut has_begun) = (Model::default(), Vec::new(), false);
-        read_ahead(&mut cursor, *self.times.end(), |entry| {
+        let mut take = |entry: &Entry<State>| {
             match entry {
                 Entry::State(header, state) => departed.extend(model.restore(state.clone(), header.at)),
-                Entry::Tick(tick) if tick.at < *self.times.start() => drop(model.apply(tick)),
+                Entry::Tick(tick) if tick.at < *self.times.start() => {
+                    // After the clock was set back, such ticks can come in the middle of the stretch.
+                    let past = has_begun.then(|| model.state.past.clone());
+                    model.apply(tick);
+                    past.into_iter().for_each(|past| model.state.past = past);
+                }
                 Entry::Tick(tick) => {
                     if !std::mem::replace(&mut has_begun, true) {
                         departed.clear();
@@ -125,14 +129,22 @@ impl Reading {
                 }
             }
             Ok(())
-        })?;
+        };
+        let mut gaps = Vec::new();
+        for era in &self.eras {
+            if era.range.start() <= self.times.end() && self.times.start() <= era.range.end() {
+                let mut cursor = era.recording.at(*self.times.start())?;
+                read_ahead(&mut cursor, *self.times.end(), &mut take)?;
+                gaps.extend(cursor.gaps);
+            }
+        }
         ensure!(has_begun, "the recording has no tick between those times");
-        for gap in &cursor.gaps {
-            eprintln!(
+        for gap in &gaps {
+            log::warn!(
                 "pgmemtrace: the recording is damaged after {gap}: the ticks up to its next key frame are \
                  left out"
             );
         }
-        Ok((model, cursor.gaps))
+        Ok((model, gaps))
     }
 }

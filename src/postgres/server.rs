@@ -4,15 +4,15 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::Layout;
 use crate::{
-    process::{Binary, Fault, Image, Maps, Memory, proc_path},
+    process::{Allowance, Binary, Fault, Handle, Image, LONGEST_CONSTANT, Maps, Memory, Section, proc_path},
     recording::{Configuration, Pid, Settings, Work},
     text::{Text, until_nul},
-    units::KB,
+    units::{KB, MB},
 };
 
 /// The variables behind `Settings`. BPF reads them too, and `settings_from` takes them in this order.
@@ -26,6 +26,12 @@ pub const SETTINGS: [&str; 6] = [
 ];
 
 const BLOCK_SIZE: u64 = 8 * KB;
+/// For the tables of the server's binary and its allocator's. PostgreSQL's own take about 4 MB.
+const TABLE_BYTES: u64 = 32 * MB;
+const MOST_VARIABLES: usize = 1 << 14;
+const LONGEST_VERSION: usize = 32;
+/// Every PostgreSQL exports these, and so does every fork.
+const HALLMARKS: [&str; 2] = ["PostmasterPid", "TopMemoryContext"];
 
 /// Each word is what lies at the variable's address, whatever its type.
 pub fn settings_from(words: [u64; 6]) -> Option<Settings> {
@@ -62,39 +68,53 @@ pub struct Server {
     pub version: Option<Text>,
     pub layout: Layout,
     variables: FxHashMap<Box<str>, u64>,
+    constants: Section,
 }
 
-fn version_in(image: &Image) -> Option<Text> {
+fn version_in(constants: &[u8]) -> Option<Text> {
     const BANNER: &[u8] = b"postgres (PostgreSQL) ";
-    let constants = image.binary.section(".rodata")?;
-    let rest = &constants[memchr::memmem::find(&constants, BANNER)? + BANNER.len()..];
-    Text::from_c(until_nul(rest).split(u8::is_ascii_whitespace).next()?).non_empty()
+    let rest = &constants[memchr::memmem::find(constants, BANNER)? + BANNER.len()..];
+    let version = until_nul(rest).split(u8::is_ascii_whitespace).next()?;
+    Text::from_c(&version[..version.len().min(LONGEST_VERSION)]).non_empty()
+}
+
+/// For a fork with a banner of its own. Only a number is taken from the file.
+fn major_in_data_directory(postmaster: Pid) -> Option<Text> {
+    let file = Handle::in_proc(postmaster, "cwd").and_then(|data| data.entry("PG_VERSION")?.read(16));
+    let bytes = file.inspect_err(|error| log::debug!("postmaster {postmaster}: PG_VERSION: {error}")).ok()?;
+    let major: u8 = str::from_utf8(bytes.trim_ascii()).ok()?.parse().ok()?;
+    Some(major.to_string().into())
 }
 
 impl Server {
+    /// Fails unless the process runs PostgreSQL's code.
     pub fn open(pid: Pid, maps: &Maps) -> Result<Self> {
-        let executable = proc_path(pid, "exe");
-        let name = fs::read_link(&executable)?;
-        let code =
-            maps.code().find(|code| code.path == name.to_string_lossy().trim_end_matches(" (deleted)"));
-        let code = code.context("its binary is not mapped")?;
-        let image = Image::at(Binary::open(&executable)?, code)
+        let name = fs::read_link(proc_path(pid, "exe"))?;
+        // As /proc/PID/maps spells it.
+        let name = name.to_string_lossy().trim_end_matches(" (deleted)").replace('\n', "\\012");
+        let code = maps.code().find(|code| code.path == name).context("its binary is not mapped")?;
+        let binary = Binary::open(&Handle::in_proc(pid, "exe")?, &Allowance::new(TABLE_BYTES));
+        let image = Image::at(binary.context("its binary cannot be read")?, code)
             .context("its binary is not loaded as its headers say")?;
-        let version = version_in(&image).or_else(|| {
-            let in_data_directory = fs::read(proc_path(pid, "cwd/PG_VERSION")).ok()?;
-            Some(Text::from_c(in_data_directory.trim_ascii()))
-        });
+
+        let exports = image.binary.exports().context("its binary's symbols cannot be read")?;
+        let variables: FxHashMap<Box<str>, u64> = (exports.defined().filter(|symbol| !symbol.is_function))
+            .filter_map(|symbol| {
+                Some((exports.name(symbol.index)?.into(), image.loaded(symbol.extent.start)))
+            })
+            .take(MOST_VARIABLES)
+            .collect();
+        for hallmark in HALLMARKS {
+            ensure!(variables.contains_key(hallmark), "its binary is not PostgreSQL: it has no {hallmark}");
+        }
+        let constants = image.binary.section(".rodata").context("its binary has no .rodata")?;
+        let version = version_in(&constants).or_else(|| major_in_data_directory(pid));
         let major = version.as_ref().and_then(Text::leading_number).unwrap_or(u32::MAX);
         let mut layout = Layout::nearest(major);
         if layout.major != major {
             layout.distrust();
         }
-        let text = image.binary.section(".text").map_or(0..0, |section| section.addresses);
-        let variables = (image.binary.exports().into_iter())
-            .filter(|(_, extent)| !text.contains(&extent.start))
-            .map(|(name, extent)| (name.into(), extent.start + image.bias))
-            .collect();
-        Ok(Self { file_name: code.file_name().into(), image, version, layout, variables })
+        Ok(Self { file_name: code.file_name().into(), image, version, layout, variables, constants })
     }
 
     /// Zero if the binary does not export it, and reading from there fails.
@@ -132,12 +152,15 @@ impl Server {
     pub fn work(&self, memory: &mut impl Memory) -> Result<Work, Fault> {
         let (buffers, wal) = (self.address("pgBufferUsage"), self.address("pgWalUsage"));
         let [read, dirtied, temp, images, wal_bytes] =
-            [buffers + 8, buffers + 16, buffers + 72, wal + 8, wal + 16].map(|field| memory.word(field));
+            [(buffers, 8), (buffers, 16), (buffers, 72), (wal, 8), (wal, 16)]
+                .map(|(usage, field)| memory.word(usage.wrapping_add(field)));
         Ok(Work::from_usage(read?, dirtied?, temp?, images?, wal_bytes?))
     }
 
     /// A string constant of the binary. Its page need not be in the backend's memory.
     pub fn constant(&self, address: u64) -> Option<&[u8]> {
-        self.image.bytes_at(address).map(until_nul)
+        let offset = self.image.in_file(address).checked_sub(self.constants.addresses.start)?;
+        let rest = self.constants.get(offset as usize..).filter(|rest| !rest.is_empty())?;
+        Some(until_nul(&rest[..rest.len().min(LONGEST_CONSTANT)]))
     }
 }

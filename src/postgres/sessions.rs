@@ -1,6 +1,9 @@
 //! Who each backend is and what it runs: what pg_stat_activity shows, without logging in.
 
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    ops::Range,
+};
 
 use rustc_hash::FxHashMap;
 
@@ -19,7 +22,10 @@ const LONGEST_QUERY: usize = 4096;
 
 const APPLICATION: usize = 240;
 const ACTIVITY: usize = 248;
-const FIXED_PART: u64 = 424;
+/// From the part that every major has, to far more than any fork adds.
+const ENTRY_SIZES: Range<u64> = 424..8192;
+/// PostgreSQL allows 2^18 backends, and a few other processes.
+const MOST_ENTRIES: u64 = 1 << 19;
 
 /// A copy of one `PgBackendStatus`, and the strings that it points to.
 pub struct Status {
@@ -81,7 +87,9 @@ impl Status {
         Activity {
             state: layout.state(self.entry.int(232)).map(Text::from),
             query: self.query.clone(),
-            query_id: layout.status_query_id.map(|at| self.entry.word(at) as i64).filter(|id| *id != 0),
+            query_id: (layout.status_query_id.filter(|at| at + 8 <= self.entry.len()))
+                .map(|at| self.entry.word(at) as i64)
+                .filter(|id| *id != 0),
             started: Time::from_postgres(self.statement_id() as i64),
         }
     }
@@ -97,15 +105,18 @@ pub struct StatusArray {
 impl StatusArray {
     /// The entries point into the buffer of application names, one after another. That proves
     /// their size and the place of their strings, whatever the major.
-    pub fn find(shared: &SharedMemory) -> Option<Self> {
-        let array = shared.locate("Backend Status Array")?;
-        let names = shared.locate("Backend Application Name Buffer")?;
+    pub fn find(shared: &SharedMemory) -> Result<Self, Fault> {
+        let locate = |name| shared.locate(name).ok_or(Fault::Torn("shared memory lists the status entries"));
+        let (array, names) = (locate("Backend Status Array")?, locate("Backend Application Name Buffer")?);
         let entries = (names.end - names.start) / NAME_LENGTH as u64;
-        let entry_size = (array.end - array.start).checked_div(entries).filter(|size| *size >= FIXED_PART)?;
-        let last: [u8; ACTIVITY + 8] = shared.open()?.bytes(array.end - entry_size).ok()?;
+        Fault::unless((1..MOST_ENTRIES).contains(&entries), "the number of status entries is plausible")?;
+        let entry_size = (array.end - array.start) / entries;
+        Fault::unless(ENTRY_SIZES.contains(&entry_size), "the size of a status entry is plausible")?;
+        let last: [u8; ACTIVITY + 8] = shared.open().ok_or(Fault::Gone)?.bytes(array.end - entry_size)?;
         let consistent = last.word(APPLICATION) == names.end - NAME_LENGTH as u64
-            && shared.locate("Backend Activity Buffer")?.contains(&last.word(ACTIVITY));
-        consistent.then_some(Self { address: array.start, entry_size, entries })
+            && locate("Backend Activity Buffer")?.contains(&last.word(ACTIVITY));
+        Fault::unless(consistent, "the last status entry points to the last of its strings")?;
+        Ok(Self { address: array.start, entry_size, entries })
     }
 
     /// The address of each entry in use, by the pid that its backend knows itself by.
@@ -132,7 +143,10 @@ impl StatusArray {
             segment.read(address, &mut entry)?;
             let application = segment.c_string(entry.word(APPLICATION), NAME_LENGTH)?;
             let query = segment.c_string(entry.word(ACTIVITY), LONGEST_QUERY)?;
-            Fault::unless(changes % 2 == 0 && segment.int(address)? == changes)?;
+            Fault::unless(
+                changes % 2 == 0 && segment.int(address)? == changes,
+                "a status entry holds still while it is read",
+            )?;
             Ok(Status {
                 entry,
                 application: Text::from_c(&application),

@@ -2,23 +2,23 @@
 
 use std::{
     cmp::Reverse,
-    fs::{self, File},
+    fs::File,
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
-    path::PathBuf,
 };
 
 use itertools::Itertools;
-use nix::sys::statfs;
 
 use crate::{
-    process::{Fault, Fields, Maps, Memory, PAGE_SIZE, Remote},
+    process::{Fault, Fields, FileId, Handle, Mapping, Maps, Memory, PAGE_SIZE, Remote},
     recording::{Buffers, Pid, Shared},
     text::Text,
 };
 
 const MAGIC: u32 = 679_834_894;
 const BUFFER_DESCRIPTOR: usize = 64;
+/// `shared_buffers` allows 2^30 of them.
+const LARGEST_DESCRIPTORS: u64 = (BUFFER_DESCRIPTOR as u64) << 30;
 
 /// What each entry of the shared memory index is for, by a part of its name. The first match wins.
 const PURPOSES: [(&str, &[&str]); 7] = [
@@ -41,8 +41,8 @@ struct Entry {
 #[derive(Clone)]
 pub struct SharedMemory {
     postmaster: Pid,
-    /// The segment's file and inode, which only CAP_SYS_ADMIN may open.
-    file: Option<(PathBuf, u64)>,
+    /// The segment's file, which only CAP_SYS_ADMIN may open.
+    file: Option<(Mapping, FileId)>,
     range: Range<u64>,
     huge_pages: bool,
     index: Vec<Entry>,
@@ -61,11 +61,11 @@ pub struct Segment {
 
 impl Memory for Segment {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Result<(), Fault> {
-        Fault::unless(self.range.contains(&address))?;
+        Fault::unless(self.range.contains(&address), "a pointer is within shared memory")?;
         match &mut self.access {
-            Access::File(file) => {
-                file.read_exact_at(into, address - self.range.start).map_err(|_| Fault::Torn)
-            }
+            Access::File(file) => file
+                .read_exact_at(into, address - self.range.start)
+                .map_err(|_| Fault::Torn("shared memory can be read")),
             Access::Postmaster(remote) => {
                 remote.refresh();
                 remote.read(address, into)
@@ -82,16 +82,20 @@ impl Segment {
         // The header is private to dynahash.c. It ends here from 14 on, and a word later before.
         let header_end: [u8; 32] = self.bytes(table.wrapping_add(840))?;
         let buckets = (0..4).map(|word| header_end.word(8 * word)).find(|word| self.range.contains(word));
-        let buckets: [u8; BUCKETS * 8] = self.bytes(buckets.ok_or(Fault::Torn)?)?;
+        let buckets: [u8; BUCKETS * 8] =
+            self.bytes(buckets.ok_or(Fault::Torn("the shared memory index has its buckets"))?)?;
 
         let mut index = Vec::new();
         for bucket in 0..BUCKETS {
             let mut element = buckets.word(8 * bucket);
             while element != 0 {
-                Fault::unless(index.len() < 4096)?;
+                Fault::unless(index.len() < 4096, "the shared memory index has an end")?;
                 let bytes: [u8; 16 + 64] = self.bytes(element)?;
                 let (start, size) = (bytes.word(16 + 48), bytes.word(16 + 56));
-                Fault::unless(self.range.contains(&start) && size <= self.range.end - start)?;
+                Fault::unless(
+                    self.range.contains(&start) && size <= self.range.end - start,
+                    "an entry of the shared memory index lies within it",
+                )?;
                 index.push(Entry { name: Text::from_c(&bytes[16..64]), range: start..start + size });
                 element = bytes.word(0);
             }
@@ -120,28 +124,33 @@ impl SharedMemory {
     pub fn find(postmaster: Pid, maps: &Maps) -> Option<Self> {
         let shared = maps.0.iter().filter(|mapping| mapping.shared);
         shared.sorted_by_key(|mapping| Reverse(mapping.len())).find_map(|mapping| {
-            let link = mapping.link(postmaster);
-            let is_huge = |link: &PathBuf| {
-                statfs::statfs(link).is_ok_and(|fs| fs.filesystem_type() == statfs::HUGETLBFS_MAGIC)
-            };
+            let file = mapping.file(postmaster);
             let mut found = Self {
                 postmaster,
-                huge_pages: link.as_ref().map_or(mapping.file_name() == "anon_hugepage", is_huge),
-                file: link.and_then(|link| Some((link.clone(), fs::metadata(link).ok()?.ino()))),
+                huge_pages: file
+                    .as_ref()
+                    .map_or(mapping.file_name() == "anon_hugepage", Handle::is_in_huge_pages),
+                file: file.and_then(|file| Some((mapping.clone(), file.id().ok()?))),
                 range: mapping.range.clone(),
                 index: Vec::new(),
             };
-            found.index = found.open()?.read_index().unwrap_or_default();
+            let index = found.open()?.read_index();
+            found.index = index
+                .inspect_err(|fault| log::debug!("postmaster {postmaster}: {fault}"))
+                .unwrap_or_default();
             Some(found)
         })
+    }
+
+    fn handle(&self) -> Option<Handle> {
+        let (mapping, id) = self.file.as_ref()?;
+        mapping.file(self.postmaster).filter(|file| file.id().is_ok_and(|now| now == *id))
     }
 
     /// Fails once the postmaster has replaced the segment, as it does after a crash.
     pub fn open(&self) -> Option<Segment> {
         let access = match &self.file {
-            Some((link, inode)) => Access::File(
-                File::open(link).ok().filter(|file| file.metadata().is_ok_and(|now| now.ino() == *inode))?,
-            ),
+            Some(_) => Access::File(self.handle()?.open().ok()?),
             None => Access::Postmaster(Box::new(Remote::open(self.postmaster).ok()?)),
         };
         let mut segment = Segment { access, range: self.range.clone() };
@@ -174,7 +183,9 @@ impl SharedMemory {
         const RUNS: u64 = 64;
         const RUN: u64 = 64 * BUFFER_DESCRIPTOR as u64;
         let mut segment = self.open()?;
-        let array = self.locate("Buffer Descriptors")?;
+        let array = self
+            .locate("Buffer Descriptors")
+            .filter(|array| array.end - array.start <= LARGEST_DESCRIPTORS)?;
         if !self.huge_pages && !segment.is_resident(array.clone()) {
             return None;
         }
@@ -200,9 +211,11 @@ impl SharedMemory {
     pub fn allocated(&self) -> u64 {
         let size = self.range.end - self.range.start;
         // Huge pages are set aside when they are mapped, whether or not they are ever touched.
-        let file =
-            self.file.as_ref().filter(|_| !self.huge_pages).and_then(|(link, _)| fs::metadata(link).ok());
-        file.map_or(size, |file| size.min(file.blocks() * 512))
+        if self.huge_pages {
+            return size;
+        }
+        let file = self.handle().and_then(|file| file.metadata().ok());
+        file.map_or(size, |file| size.min(file.blocks().saturating_mul(512)))
     }
 
     pub fn describe(&self) -> Shared {

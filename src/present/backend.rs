@@ -9,7 +9,7 @@ use crate::{
     model::{Model, WINDOW},
     recording::{Backend, Counters, Heap, Ledger, Settings},
     text::counted,
-    units::{quantity, setting, size, span},
+    units::{Total, quantity, setting, size, span, sum},
 };
 
 pub fn settings_line(settings: &Settings) -> String {
@@ -52,18 +52,14 @@ fn identity(model: &Model, backend: &Backend, document: &mut Document) {
 }
 
 fn ledger(model: &Model, ledger: &Ledger, document: &mut Document) {
-    let estimated = ledger.heap.is_none();
+    let estimated = ledger.is_estimate();
     let parts = [
         ("in contexts", ledger.in_contexts, "PostgreSQL's own, less pages never touched"),
-        (
-            "retained",
-            ledger.retained,
-            if estimated {
-                "an estimate: all that is outside contexts"
-            } else {
-                "freed, and kept by the allocator"
-            },
-        ),
+        if estimated {
+            ("outside", ledger.retained, "retained or leaked: this allocator does not show which")
+        } else {
+            ("retained", ledger.retained, "freed, and kept by the allocator")
+        },
         ("other", ledger.other, "JIT, libraries, extensions, stack"),
         ("inherited", ledger.inherited, "still shared with the postmaster"),
     ];
@@ -144,16 +140,17 @@ fn counters(model: &Model, backend: &Backend, document: &mut Document) {
     let bytes = |figure: fn(&Counters) -> u64| {
         format!("{} ({}/s)", size(figure(now)), size(model.history.rate(backend, figure) as u64))
     };
-    let dynamic: u64 = backend.traits.segments.iter().map(|(_, bytes)| bytes).sum();
+    let dynamic = backend.traits.segments.iter().map(|(_, bytes)| *bytes).total();
     document.heading("Counters");
     document.facts([
         (
             "Private",
             Some(format!(
-                "{}, of which {} in swap; at most {}",
+                "{}, of which {} in swap; at most {}. Ending it would free {}",
                 size(now.private()),
                 size(now.swap),
-                size(now.peak_private)
+                size(now.peak_private),
+                size(model.ledger.own_bytes(backend))
             )),
         ),
         (
@@ -250,7 +247,7 @@ pub fn document(model: &Model, backend: &Backend) -> Document {
         .map(|(_, growth)| (&growth.frames, growth.bytes));
     let stacks = stacks
         .into_grouping_map()
-        .sum()
+        .reduce(|bytes, _, more| sum([bytes, more]))
         .into_iter()
         .sorted_by_key(|(frames, bytes)| (Reverse(*bytes), *frames));
     let rows = stacks.take(5).map(|(frames, bytes)| [size(bytes), frames.iter().rev().join(" < ")]);

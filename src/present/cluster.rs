@@ -7,7 +7,7 @@ use crate::{
     model::{ClusterLedger, Model, Moment, WINDOW},
     recording::{Cluster, Session},
     text::{counted, or_blank},
-    units::{setting, signed_size, size, span},
+    units::{setting, signed_size, size, span, sum},
 };
 
 /// "PostgreSQL 17.4", and its `cluster_name` if it has one.
@@ -20,7 +20,10 @@ pub fn names(cluster: &Cluster) -> impl Iterator<Item = String> {
 pub fn title(model: &Model) -> String {
     let cluster = &model.state.cluster;
     let Some(pid) = cluster.pid.filter(|_| cluster.up) else {
-        return "PostgreSQL is down: waiting for it to start".to_owned();
+        return match &cluster.unreadable {
+            Some(reason) => format!("Cannot attach: {reason}"),
+            None => "PostgreSQL is down: waiting for it to start".to_owned(),
+        };
     };
     let inner = model.state.backends.get(&pid).and_then(|postmaster| postmaster.born.inner_pid);
     let backends =
@@ -46,8 +49,11 @@ pub fn outlook(model: &Model) -> String {
 
 pub fn ledger_table(ledger: &ClusterLedger) -> Table {
     let ours = ledger.parts().into_iter().filter(|(_, bytes)| *bytes > 0);
-    let free =
-        (ledger.limit + ledger.swapped).saturating_sub(ledger.total() + ledger.not_ours + ledger.cache);
+    let free = sum([ledger.limit, ledger.swapped]).saturating_sub(sum([
+        ledger.total(),
+        ledger.not_ours,
+        ledger.cache,
+    ]));
     let around = [
         ("= PostgreSQL", ledger.total()),
         ("not PostgreSQL", ledger.not_ours),
@@ -70,7 +76,7 @@ fn shared_memory(model: &Model, document: &mut Document) {
         "in ordinary pages"
     };
     let buffers = shared.buffers.map(|buffers| {
-        let percent = |count: u32| 100 * count / buffers.sampled().max(1);
+        let percent = |count: u32| buffers.percent(&[count]);
         let counts = buffers
             .by_usage
             .iter()

@@ -13,7 +13,7 @@ use crate::{
     },
     recording::{Backend, ContextTotal, Contexts, Node},
     text::{Text, or_blank},
-    units::{KB, signed_size, size, size_or_unknown},
+    units::{KB, Total, difference, signed_size, size, size_or_unknown},
 };
 
 fn used(total: u64, free: Option<u64>) -> String {
@@ -22,17 +22,17 @@ fn used(total: u64, free: Option<u64>) -> String {
 
 /// One name's total over the window, summed over backends.
 fn over_time(model: &Model, backends: &[&Backend], name: &Text) -> (i64, Vec<Option<u64>>) {
-    let (mut growth, mut sums) = (0, vec![None; SPARK_STEPS]);
+    let (mut growth, mut sums) = (0i64, vec![None; SPARK_STEPS]);
     let now = model.state.at;
     for series in backends.iter().filter_map(|backend| Some(&model.history.trail(backend.pid)?.inspected)) {
         let bytes = |seen: &Inspected| {
             seen.largest.iter().find(|(known, _)| known == name).map_or(0, |(_, bytes)| *bytes)
         };
         if let Some(((_, first), last)) = series.from(now - WINDOW).zip(series.at(now)) {
-            growth += bytes(last) as i64 - bytes(first) as i64;
+            growth = growth.saturating_add(difference(bytes(last), bytes(first)));
         }
         for (sum, step) in sums.iter_mut().zip(series.steps(now, WINDOW, SPARK_STEPS, bytes)) {
-            *sum = step.map(|step| step + sum.unwrap_or(0)).or(*sum);
+            *sum = step.map(|step| step.saturating_add(sum.unwrap_or(0))).or(*sum);
         }
     }
     (growth, sums)
@@ -130,7 +130,7 @@ pub fn document(model: &Model, name: &Text) -> Document {
             .flat_map(|contexts| &contexts.tree)
             .filter(|node| node.1 == *name)
             .map(|node| node.3)
-            .sum::<u64>()
+            .total()
     };
     let holders =
         model.state.backends.values().map(|backend| (held(backend), backend)).filter(|(bytes, _)| *bytes > 0);

@@ -180,7 +180,7 @@ fn why_chosen(post_mortem: &PostMortem) -> String {
          buffers count against each backend that has touched them.",
         size(post_mortem.points(victim).max(0) as u64),
         size(counters.private()),
-        size(counters.shmem + counters.file),
+        size(counters.shmem.saturating_add(counters.file)),
         size(counters.page_tables)
     )
 }

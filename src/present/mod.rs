@@ -16,7 +16,7 @@ pub use self::table::{Column, Table};
 use crate::{
     findings::Severity,
     model::columns::BARS,
-    text::{clip, wrap},
+    text::{clip, counted, wrap},
     units::size,
 };
 
@@ -111,6 +111,13 @@ impl Document {
         if !table.rows.is_empty() {
             self.heading(heading);
             self.0.push(Block::Table(table));
+        }
+    }
+
+    /// Under a table that leaves `count` of something out.
+    pub fn and_more(&mut self, count: u64, noun: &str) {
+        if count > 0 {
+            self.text(Tone::Faint, format!("Not listed: {}.", counted(count, &format!("more {noun}"))));
         }
     }
 

@@ -6,8 +6,7 @@ use itertools::Itertools;
 
 use super::{Column, Document, Table, backend::settings_line, contexts};
 use crate::{
-    model::StatementGroup,
-    recording::Work,
+    recording::{StatementGroup, Work},
     text::{counted, or_blank},
     units::{size, span},
 };
@@ -17,11 +16,7 @@ fn unless_zero(bytes: u64) -> String {
 }
 
 fn mean_time(group: &StatementGroup) -> String {
-    let ended = group.runs.saturating_sub(group.running);
-    group
-        .milliseconds
-        .checked_div(ended)
-        .map_or_else(|| "running".to_owned(), |mean| span(Duration::from_millis(mean)))
+    group.mean_milliseconds().map_or_else(|| "running".to_owned(), |mean| span(Duration::from_millis(mean)))
 }
 
 pub fn table(groups: &[StatementGroup]) -> Table {

@@ -8,7 +8,7 @@ use super::{Column, Document, Table, Tone, bar};
 use crate::{
     recording::{Level, Trace},
     text::{counted, or_blank},
-    units::{quantity, size, span},
+    units::{quantity, size, span, sum},
 };
 
 pub fn headline(trace: &Trace) -> String {
@@ -25,7 +25,8 @@ pub fn headline(trace: &Trace) -> String {
 pub fn document(trace: &Trace) -> Document {
     let mut document = Document::default();
     let per_second = |count: u64| count as f64 / trace.covered_seconds.max(0.001);
-    let outstanding: Option<u64> = trace.stacks.iter().map(|stack| stack.outstanding_bytes).sum();
+    let outstanding =
+        trace.stacks.iter().try_fold(0, |bytes, stack| Some(sum([bytes, stack.outstanding_bytes?])));
     document.heading(headline(trace));
     document.facts([
         ("Asked for", Some(format!("{} ({}/s)", size(trace.bytes), size(per_second(trace.bytes) as u64)))),

@@ -1,14 +1,18 @@
 //! A process's mappings, from /proc/PID/maps.
 
-use std::{fs, io, ops::Range, os::unix::fs::MetadataExt, path::PathBuf};
+use std::{io, ops::Range};
 
-use super::proc_path;
-use crate::recording::Pid;
+use super::{Handle, read_proc};
+use crate::{recording::Pid, units::MB};
+
+/// Enough for the kernel's default limit of 65,530 mappings, at ordinary lengths of path.
+const LONGEST_LIST: u64 = 16 * MB;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mapping {
     pub range: Range<u64>,
     pub readable: bool,
+    pub writable: bool,
     pub executable: bool,
     pub shared: bool,
     pub offset: u64,
@@ -26,6 +30,7 @@ impl Mapping {
         Some(Self {
             range: hex(start)?..hex(end)?,
             readable: permissions.contains('r'),
+            writable: permissions.contains('w'),
             executable: permissions.contains('x'),
             shared: permissions.contains('s'),
             offset: hex(fields.next()?)?,
@@ -46,14 +51,12 @@ impl Mapping {
         self.path.starts_with('/')
     }
 
-    /// A path to the very file that is mapped, though it be deleted or in another mount namespace.
-    /// Without CAP_SYS_ADMIN, there is one only while the file still has its name.
-    pub fn link(&self, pid: Pid) -> Option<PathBuf> {
-        let direct = proc_path(pid, &format!("map_files/{:x}-{:x}", self.range.start, self.range.end));
-        let by_name = || proc_path(pid, &format!("root{}", self.path));
-        let is_same =
-            |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.is_file() && file.ino() == self.inode);
-        Some(direct).filter(|path| path.is_file()).or_else(|| Some(by_name()).filter(is_same))
+    /// The very file that is mapped, though it be deleted or in another mount namespace.
+    /// Without CAP_SYS_ADMIN, it can be found only while it still has its name.
+    pub fn file(&self, pid: Pid) -> Option<Handle> {
+        let direct = Handle::in_proc(pid, &format!("map_files/{:x}-{:x}", self.range.start, self.range.end));
+        let is_same = |file: &Handle| file.id().is_ok_and(|(_, inode)| inode == self.inode);
+        direct.ok().or_else(|| Handle::in_root_of(pid, &self.path).ok().filter(is_same))
     }
 }
 
@@ -63,7 +66,7 @@ pub struct Maps(pub Vec<Mapping>);
 
 impl Maps {
     pub fn read(pid: Pid) -> io::Result<Self> {
-        let text = fs::read(proc_path(pid, "maps"))?;
+        let text = read_proc(pid, "maps", LONGEST_LIST)?;
         Ok(Self(String::from_utf8_lossy(&text).lines().filter_map(Mapping::parse).collect()))
     }
 

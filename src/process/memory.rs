@@ -6,8 +6,10 @@ use crate::text::until_nul;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
-    /// A wild pointer, or a structure that fails its checks.
-    Torn,
+    /// A wild pointer, or a structure that fails a check. It holds what should have been true.
+    Torn(&'static str),
+    /// The reading was given up, because it took too long or panicked.
+    Abandoned,
     /// Reading would bring the page back in.
     Swapped,
     Gone,
@@ -15,19 +17,22 @@ pub enum Fault {
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Torn => "its memory kept changing, or is not laid out as expected",
-            Self::Swapped => "part of it is in swap, and looking would bring it back",
-            Self::Gone => "it has exited, or may not be read",
-        })
+        match self {
+            Self::Torn(check) => {
+                write!(f, "its memory kept changing, or is not laid out as expected (failed check: {check})")
+            }
+            Self::Abandoned => f.write_str("reading it did not come to an end"),
+            Self::Swapped => f.write_str("part of it is in swap, and looking would bring it back"),
+            Self::Gone => f.write_str("it has exited, or may not be read"),
+        }
     }
 }
 
 impl std::error::Error for Fault {}
 
 impl Fault {
-    pub fn unless(consistent: bool) -> Result<(), Self> {
-        if consistent { Ok(()) } else { Err(Self::Torn) }
+    pub fn unless(consistent: bool, check: &'static str) -> Result<(), Self> {
+        if consistent { Ok(()) } else { Err(Self::Torn(check)) }
     }
 }
 
@@ -92,7 +97,7 @@ pub fn retry<M: Memory, T>(
 ) -> Result<T, Fault> {
     for _ in 1..attempts {
         match read(memory) {
-            Err(Fault::Torn) => memory.refresh(),
+            Err(Fault::Torn(_)) => memory.refresh(),
             outcome => return outcome,
         }
     }
@@ -143,7 +148,10 @@ pub mod fake {
                 Some((0, next)) => *self = *next,
                 change => self.change = change.map(|(reads, next)| (reads - 1, next)),
             }
-            let from = self.bytes.get(address.wrapping_sub(BASE) as usize..).ok_or(Fault::Torn)?;
+            let from = self
+                .bytes
+                .get(address.wrapping_sub(BASE) as usize..)
+                .ok_or(Fault::Torn("the address is mapped"))?;
             let count = from.len().min(into.len());
             into.fill(0);
             into[..count].copy_from_slice(&from[..count]);

@@ -1,11 +1,13 @@
 //! Looks at another process without disturbing it: its mappings, pages, memory and binaries.
 
 mod binary;
+mod files;
 mod maps;
 mod memory;
 mod pages;
 mod remote;
 mod running;
+mod symbols;
 
 use std::path::PathBuf;
 
@@ -14,12 +16,14 @@ use procfs::process::{Process, Stat};
 #[cfg(test)]
 pub use self::memory::fake;
 pub use self::{
-    binary::{Binary, Image, Section},
+    binary::{Allowance, Binary, Image, Section},
+    files::{FileId, Handle, read_proc},
     maps::{Mapping, Maps},
     memory::{Fault, Fields, Memory, retry},
     pages::{Census, PAGE_SIZE, Weight},
-    remote::Remote,
+    remote::{LONGEST_CONSTANT, Remote},
     running::Progress,
+    symbols::{Symbol, SymbolTable},
 };
 use crate::recording::Pid;
 

@@ -6,6 +6,7 @@ use std::{
     ops::{AddAssign, Range},
     os::unix::fs::FileExt,
     sync::LazyLock,
+    time::{Duration, Instant},
 };
 
 use rustc_hash::FxHashMap;
@@ -19,6 +20,9 @@ pub static PAGE_SIZE: LazyLock<u64> = LazyLock::new(procfs::page_size);
 const CHUNK_PAGES: u64 = 512;
 /// Reading the map of more address space than this would take seconds.
 const MOST_CHUNKS: usize = 1 << 20;
+
+/// A page that was present this long ago may have gone to swap since, and reading it would bring it back.
+const STALE: Duration = Duration::from_millis(2);
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -66,12 +70,15 @@ type Chunk = Box<[Page; CHUNK_PAGES as usize]>;
 pub(super) struct PageMap {
     file: File,
     chunks: FxHashMap<u64, Chunk>,
+    /// No chunk is older than this.
+    emptied: Instant,
 }
 
 fn read_chunk(file: &File, chunk: u64) -> Result<Chunk, Fault> {
     let mut entries = [[0; 8]; CHUNK_PAGES as usize];
     // Past the end of the address space, and once the process is gone, there is nothing to read.
-    file.read_exact_at(entries.as_flattened_mut(), chunk * CHUNK_PAGES * 8).map_err(|_| Fault::Torn)?;
+    file.read_exact_at(entries.as_flattened_mut(), chunk * CHUNK_PAGES * 8)
+        .map_err(|_| Fault::Torn("a pointer is within the address space"))?;
     let zero_frame = *ZERO_FRAME;
     Ok(Box::new(entries.map(|entry| Page::classify(u64::from_ne_bytes(entry), zero_frame))))
 }
@@ -79,7 +86,7 @@ fn read_chunk(file: &File, chunk: u64) -> Result<Chunk, Fault> {
 impl PageMap {
     pub fn open(pid: Pid) -> Result<Self, Fault> {
         let file = File::open(proc_path(pid, "pagemap")).map_err(|_| Fault::Gone)?;
-        Ok(Self { file, chunks: FxHashMap::default() })
+        Ok(Self { file, chunks: FxHashMap::default(), emptied: Instant::now() })
     }
 
     pub fn page(&mut self, address: u64) -> Result<Page, Fault> {
@@ -97,6 +104,13 @@ impl PageMap {
 
     pub fn forget(&mut self) {
         self.chunks.clear();
+        self.emptied = Instant::now();
+    }
+
+    pub fn forget_if_stale(&mut self) {
+        if self.emptied.elapsed() > STALE {
+            self.forget();
+        }
     }
 }
 
@@ -147,7 +161,7 @@ impl Census {
             .flat_map(|mapping| chunk_of(mapping.range.start)..=chunk_of(mapping.range.end - 1))
             .take(MOST_CHUNKS)
             .collect();
-        Fault::unless(wanted.len() < MOST_CHUNKS)?;
+        Fault::unless(wanted.len() < MOST_CHUNKS, "the address space is of a size that can be read")?;
         wanted.dedup();
 
         let mut census = Self { chunks: FxHashMap::default(), own: Weight::default(), inherited: 0 };

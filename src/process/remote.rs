@@ -3,7 +3,11 @@
 //! `process_vm_readv` would un-share copy-on-write pages, so this goes through /proc/PID/mem, and
 //! only to pages that are present. An absent page is read from the file behind it, or is zero.
 
-use std::{fs::File, os::unix::fs::FileExt};
+use std::{
+    fs::File,
+    os::unix::fs::FileExt,
+    time::{Duration, Instant},
+};
 
 use rustc_hash::FxHashMap;
 
@@ -18,6 +22,11 @@ use crate::recording::Pid;
 const BLOCK: u64 = 4096;
 const CACHED_BLOCKS: usize = 512;
 const LONGEST_RUN: u64 = 16;
+/// A process can lay its structures out so that a walk never ends. The largest real ones take seconds.
+const LONGEST_READING: Duration = Duration::from_secs(120);
+const READS_BETWEEN_CLOCK_CHECKS: u64 = 64;
+/// No context's name is longer.
+pub const LONGEST_CONSTANT: usize = 128;
 
 pub struct Remote {
     pid: Pid,
@@ -29,6 +38,8 @@ pub struct Remote {
     cache: Vec<u8>,
     /// The blocks that were fetched last, first and final: nearby misses read further ahead.
     last_run: (u64, u64),
+    opened: Instant,
+    reads: u64,
 }
 
 impl Remote {
@@ -41,12 +52,21 @@ impl Remote {
             places: FxHashMap::default(),
             cache: Vec::new(),
             last_run: (0, 0),
+            opened: Instant::now(),
+            reads: 0,
         })
     }
 
     pub fn maps(&mut self) -> Result<&Maps, Fault> {
         let maps = self.maps.take().map_or_else(|| Maps::read(self.pid), Ok).map_err(|_| Fault::Gone)?;
         Ok(self.maps.insert(maps))
+    }
+
+    /// A C string from the read-only part of a binary, where no user's data can be.
+    pub fn constant(&mut self, address: u64) -> Option<Vec<u8>> {
+        let mapping = self.maps().ok()?.containing(address)?;
+        let is_constant = mapping.is_file() && !mapping.writable && !mapping.shared;
+        if is_constant { self.c_string(address, LONGEST_CONSTANT).ok() } else { None }
     }
 
     fn is_worth_fetching(&mut self, block: u64) -> bool {
@@ -75,18 +95,19 @@ impl Remote {
 
     fn read_absent(&mut self, address: u64, into: &mut [u8]) -> Result<(), Fault> {
         let pid = self.pid;
-        let mapping =
-            self.maps()?.containing(address).filter(|mapping| mapping.readable).ok_or(Fault::Torn)?;
+        let mapping = self.maps()?.containing(address).filter(|mapping| mapping.readable);
+        let mapping = mapping.ok_or(Fault::Torn("a pointer leads to mapped memory"))?;
         if mapping.is_file() {
-            let link = mapping.link(pid).ok_or(Fault::Torn)?;
-            let offset = mapping.offset + (address - mapping.range.start);
-            File::open(link).and_then(|file| file.read_at(into, offset)).map_err(|_| Fault::Torn)?;
+            let offset = mapping.offset.wrapping_add(address - mapping.range.start);
+            let read = mapping.file(pid).and_then(|file| file.open().ok()?.read_at(into, offset).ok());
+            Fault::unless(read.is_some(), "the file behind an absent page can be read")?;
         }
         Ok(())
     }
 
     fn fetch(&mut self, block: u64) -> Result<(), Fault> {
         let address = block * BLOCK;
+        self.pages.forget_if_stale();
         if self.pages.page(address)? == Page::Absent {
             self.pages.forget_around(address);
         }
@@ -107,7 +128,8 @@ impl Remote {
             self.read_absent(address, &mut bytes)?;
             self.cache[start..end].copy_from_slice(&bytes);
         } else {
-            self.memory.read_exact_at(&mut self.cache[start..end], low * BLOCK).map_err(|_| Fault::Torn)?;
+            let read = self.memory.read_exact_at(&mut self.cache[start..end], low * BLOCK);
+            Fault::unless(read.is_ok(), "a present page can be read")?;
         }
         self.places.extend((low..=high).zip((start..).step_by(BLOCK as usize)));
         Ok(())
@@ -116,7 +138,11 @@ impl Remote {
 
 impl Memory for Remote {
     fn read(&mut self, mut address: u64, mut into: &mut [u8]) -> Result<(), Fault> {
-        Fault::unless((BLOCK..1 << 57).contains(&address))?;
+        Fault::unless((BLOCK..1 << 57).contains(&address), "a pointer is an address in user space")?;
+        self.reads += 1;
+        if self.reads.is_multiple_of(READS_BETWEEN_CLOCK_CHECKS) && self.opened.elapsed() > LONGEST_READING {
+            return Err(Fault::Abandoned);
+        }
         while !into.is_empty() {
             let Some(place) = self.places.get(&(address / BLOCK)) else {
                 self.fetch(address / BLOCK)?;

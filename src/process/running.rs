@@ -44,6 +44,6 @@ impl Progress {
             }
             thread::sleep(A_WHILE);
         }
-        Err(Fault::Torn)
+        Err(Fault::Torn("a running process gets some CPU time"))
     }
 }

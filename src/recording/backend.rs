@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{ContextTotal, Contexts, is_default};
-use crate::{text::Text, units::Time};
+use crate::{
+    text::Text,
+    units::{Gain, Time, sum},
+};
 
 pub type Pid = u32;
 
@@ -28,6 +31,10 @@ macro_rules! counters {
         impl Counters {
             fn changes_since(&self, old: &Self) -> CounterChanges {
                 CounterChanges { $($name: (self.$name != old.$name).then_some(self.$name),)* }
+            }
+
+            pub fn add(&mut self, other: &Self) {
+                $(self.$name.gain(other.$name);)*
             }
 
             fn apply(&mut self, changes: &CounterChanges) {
@@ -64,16 +71,16 @@ counters! {
 
 impl Counters {
     pub fn private(&self) -> u64 {
-        self.anon + self.swap
+        sum([self.anon, self.swap])
     }
 
     pub fn rss(&self) -> u64 {
-        self.anon + self.file + self.shmem
+        sum([self.anon, self.file, self.shmem])
     }
 
     /// What the OOM killer holds against the process, before its `oom_score_adj`.
     pub fn oom_weight(&self) -> u64 {
-        self.rss() + self.swap + self.page_tables
+        sum([self.rss(), self.swap, self.page_tables])
     }
 }
 
@@ -154,8 +161,14 @@ pub struct Ledger {
 }
 
 impl Ledger {
+    /// Without the allocator's books, nothing is known to be free.
+    pub fn is_estimate(&self) -> bool {
+        self.heap.is_none()
+    }
+
+    /// All of its own memory that is not known to be free.
     pub fn live(&self) -> u64 {
-        self.in_contexts + self.other
+        sum([self.in_contexts, self.other, if self.is_estimate() { self.retained } else { 0 }])
     }
 }
 

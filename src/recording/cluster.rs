@@ -13,6 +13,8 @@ pub struct Cluster {
     /// The postmaster's, or its last one while the cluster is down.
     pub pid: Option<Pid>,
     pub up: bool,
+    /// Why it cannot be attached to, though it may be running.
+    pub unreadable: Option<Text>,
     pub version: Option<Text>,
     pub data_directory: Option<Text>,
     pub port: Option<u16>,
@@ -71,8 +73,13 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    pub fn sampled(&self) -> u32 {
-        self.unused + self.by_usage.iter().sum::<u32>()
+    pub fn sampled(&self) -> u64 {
+        self.by_usage.into_iter().chain([self.unused]).map(u64::from).sum()
+    }
+
+    /// Some of its counts together, as a share of the sample.
+    pub fn percent(&self, counts: &[u32]) -> u64 {
+        100 * counts.iter().copied().map(u64::from).sum::<u64>() / self.sampled().max(1)
     }
 }
 
@@ -97,7 +104,7 @@ pub struct Limit {
 impl Limit {
     /// How much more can be taken before the OOM killer comes.
     pub fn headroom(&self) -> u64 {
-        self.bytes.saturating_sub(self.used) + self.swap_room
+        self.bytes.saturating_sub(self.used).saturating_add(self.swap_room)
     }
 
     pub fn name(&self) -> &'static str {

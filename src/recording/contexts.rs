@@ -6,7 +6,10 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use crate::text::Text;
+use crate::{
+    text::Text,
+    units::{Gain, Total, sum},
+};
 
 /// Sibling contexts of one name, as an array: depth, name, count, total bytes, free bytes.
 /// Free is unknown where the backend kept changing its free lists.
@@ -48,8 +51,20 @@ pub struct ContextTotal {
 }
 
 impl ContextTotal {
+    const SMALLER: &str = "(smaller contexts)";
+
     pub fn sum(totals: &[Self]) -> u64 {
-        totals.iter().map(|total| total.total_bytes).sum()
+        totals.iter().map(|total| total.total_bytes).total()
+    }
+
+    /// Cuts a list that has the largest first down to `most` names, and one entry for all the rest.
+    pub fn keep_largest(totals: &mut Vec<Self>, most: usize) {
+        if totals.len() > most + 1 {
+            let rest = Vec::from_iter(
+                totals.drain(most..).map(|total| Self { name: Self::SMALLER.into(), ..total }),
+            );
+            totals.extend(Self::by_name(rest));
+        }
     }
 
     /// Adds up the entries that share a name. Largest first.
@@ -60,9 +75,9 @@ impl ContextTotal {
             FxHashMap::with_capacity_and_hasher(names, Default::default());
         for part in parts {
             if let Some(total) = totals.get_mut(&part.name) {
-                total.count += part.count;
-                total.total_bytes += part.total_bytes;
-                total.free_bytes = total.free_bytes.zip(part.free_bytes).map(|(a, b)| a + b);
+                total.count.gain(part.count);
+                total.total_bytes.gain(part.total_bytes);
+                total.free_bytes = total.free_bytes.zip(part.free_bytes).map(|(a, b)| sum([a, b]));
             } else {
                 totals.insert(part.name.clone(), part);
             }
@@ -96,6 +111,6 @@ impl Contexts {
     }
 
     pub fn total(&self) -> u64 {
-        self.tree.iter().map(|node| node.3).sum()
+        self.tree.iter().map(|node| node.3).total()
     }
 }

@@ -1,12 +1,15 @@
 //! What a recording says of who took memory: statements, stacks and allocator calls.
 
-use std::collections::BTreeMap;
+use std::{cmp::Reverse, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{ContextTotal, Pid, Session, Settings};
-use crate::{text::Text, units::Time};
+use crate::{
+    text::Text,
+    units::{Time, Total},
+};
 
 /// A statement that grew memory, with its parallel workers; or an autovacuum run.
 /// It is recorded again whenever it changes, until it has ended.
@@ -81,6 +84,21 @@ pub struct Growth {
     /// Outermost first.
     pub frames: Vec<Text>,
     pub bytes: u64,
+}
+
+impl Growth {
+    /// The `most` heaviest of `stacks`, heaviest first, and then one that stands for the rest.
+    pub fn heaviest(mut stacks: Vec<Self>, most: usize) -> Vec<Self> {
+        const OTHERS: &str = "[other stacks]";
+        let is_rest = |stack: &Self| matches!(&stack.frames[..], [only] if &**only == OTHERS);
+        stacks.sort_by_key(|stack| (is_rest(stack), Reverse(stack.bytes)));
+        if stacks.len() > most {
+            let kept = most.min(stacks.partition_point(|stack| !is_rest(stack)));
+            let bytes = stacks.drain(kept..).map(|stack| stack.bytes).total();
+            stacks.push(Self { pid: 0, frames: vec![OTHERS.into()], bytes });
+        }
+        stacks
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]

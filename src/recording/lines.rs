@@ -26,6 +26,8 @@ const HEADER_START: &[u8] = br#"{"pgmemtrace""#;
 pub enum Store {
     File(Arc<File>),
     Memory(Arc<Vec<u8>>),
+    /// Another store, up to an offset.
+    Head(Arc<Store>, u64),
 }
 
 /// Reads a store from an offset of its own.
@@ -36,20 +38,29 @@ pub struct Reader {
 
 impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = match &self.store {
-            Store::File(file) => file.read_at(buffer, self.offset)?,
-            Store::Memory(bytes) => bytes.get(self.offset as usize..).unwrap_or_default().read(buffer)?,
-        };
+        let count = self.store.read_at(buffer, self.offset)?;
         self.offset += count as u64;
         Ok(count)
     }
 }
 
 impl Store {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        match self {
+            Self::File(file) => file.read_at(buffer, offset),
+            Self::Memory(bytes) => bytes.get(offset as usize..).unwrap_or_default().read(buffer),
+            Self::Head(store, end) => {
+                let length = (buffer.len() as u64).min(end.saturating_sub(offset));
+                store.read_at(&mut buffer[..length as usize], offset)
+            }
+        }
+    }
+
     pub fn len(&self) -> u64 {
         match self {
             Self::File(file) => file.metadata().map_or(0, |metadata| metadata.len()),
             Self::Memory(bytes) => bytes.len() as u64,
+            Self::Head(_, end) => *end,
         }
     }
 

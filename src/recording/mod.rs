@@ -5,8 +5,10 @@
 mod backend;
 mod cluster;
 mod contexts;
+mod cursor;
 mod event;
 mod file;
+mod groups;
 mod growth;
 mod lines;
 mod reader;
@@ -20,10 +22,12 @@ pub use self::{
     backend::*,
     cluster::*,
     contexts::*,
+    cursor::{Cursor, Entry},
     event::*,
     file::{create_private, create_private_directory, is_compressed},
+    groups::{StatementGroup, StatementGroups},
     growth::*,
-    reader::{Cursor, Entry, Recording},
+    reader::{Era, Recording},
     spool::Spool,
     writer::Writer,
 };
@@ -31,15 +35,39 @@ use crate::units::Time;
 
 pub const FORMAT_VERSION: u32 = 1;
 
+/// How the host's clock has been set since the recorder started. Times are in order between two steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClockSteps {
+    pub count: u32,
+    /// All of them together. Forward is positive.
+    pub milliseconds: i64,
+}
+
+impl ClockSteps {
+    /// What the clock would have said at `time`, had it never been set.
+    pub fn undo(self, time: Time) -> Time {
+        time.shifted(self.milliseconds.saturating_neg())
+    }
+}
+
+/// Processes that came and went, and are recorded only in sum.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BriefProcesses {
+    pub count: u64,
+    pub counters: Counters,
+}
+
 /// Opens a segment: the state at `at` follows, then the ticks after it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Header {
     #[serde(rename = "pgmemtrace")]
     pub version: u32,
     pub at: Time,
-    /// The recorder started here, so nothing carries over from an earlier segment.
+    /// The recorder started or resumed here, so nothing carries over from an earlier segment.
     #[serde(default, skip_serializing_if = "is_default")]
     pub first: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub clock_steps: ClockSteps,
 }
 
 /// All that changed since the tick before.
@@ -47,6 +75,8 @@ pub struct Header {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tick {
     pub at: Time,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub clock_steps: ClockSteps,
     pub cluster: Option<Cluster>,
     pub host: Option<Host>,
     pub shared: Option<Shared>,
@@ -55,6 +85,10 @@ pub struct Tick {
     pub backends: Vec<Update>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub statements: Vec<Statement>,
+    /// The runs that ended and are not among `statements`, in sum.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub more_statements: Vec<StatementGroup>,
+    pub more_processes: Option<Box<BriefProcesses>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub growth: Vec<Growth>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -62,6 +96,9 @@ pub struct Tick {
     pub trace: Option<Trace>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub lost_events: u64,
+    /// So many ticks before this one could not be written. It has their events, and nothing else.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lost_ticks: u64,
     /// The CPU time that pgmemtrace itself used.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cost_us: u64,

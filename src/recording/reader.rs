@@ -3,33 +3,36 @@
 use std::{
     fs::{self, File},
     io::{self, Read},
-    ops::{Range, RangeInclusive},
+    ops::RangeInclusive,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
 
 use super::{
-    FORMAT_VERSION, Header, Tick,
-    lines::{Lines, Store, ZSTD_MAGIC, parse_header},
+    ClockSteps, Cursor, Entry, Header,
+    lines::{Store, ZSTD_MAGIC},
 };
 use crate::units::{MB, Time};
 
 /// How far into a file its first intact segment is looked for.
 const HEAD_BYTES: u64 = 64 * MB;
+/// Each takes a search of the file. Beyond this many, the rest is read as if its times were in order.
+const MOST_ERAS: usize = 1000;
 
-/// One file.
+/// One file, or the part of one between two steps of the clock.
 #[derive(Clone)]
-struct Part {
-    name: String,
-    store: Store,
-    compressed: bool,
+pub(super) struct Part {
+    pub name: String,
+    pub store: Store,
+    pub compressed: bool,
     /// Where its first intact segment is.
-    offset: u64,
-    start: Time,
+    pub offset: u64,
+    pub follows_damage: bool,
+    header: Header,
 }
 
 fn why_not_a_recording(store: &Store) -> Result<&'static str> {
@@ -53,21 +56,12 @@ fn why_not_a_recording(store: &Store) -> Result<&'static str> {
     })
 }
 
-fn check_version(header: &Header) -> Result<()> {
-    ensure!(
-        header.version <= FORMAT_VERSION,
-        "it has format version {}, and this pgmemtrace reads up to {FORMAT_VERSION}: upgrade pgmemtrace",
-        header.version
-    );
-    Ok(())
-}
-
 impl Part {
     fn new(name: String, store: Store) -> Result<Self> {
         // zstd stores what it cannot shrink as it is, so a frame goes before any text within it.
         for (compressed, end) in [(true, 1), (false, 4), (true, HEAD_BYTES), (false, HEAD_BYTES)] {
             if let Some((offset, header)) = store.find_segment(compressed, 0..end)? {
-                return Ok(Self { name, store, compressed, offset, start: header.at });
+                return Ok(Self { name, store, compressed, offset, follows_damage: offset > 64, header });
             }
         }
         bail!("{name} {}", why_not_a_recording(&store)?)
@@ -94,15 +88,15 @@ impl Part {
         Self::new(name, Store::File(Arc::new(file)))
     }
 
-    /// The offset and time of the last segment that starts at or before `time`, or else the first.
-    fn segment_at(&self, time: Time) -> io::Result<(u64, Time)> {
-        let mut found = (self.offset, self.start);
+    /// The last segment that `is_early` holds for, or else the first. Once it fails, it has to keep failing.
+    fn last_segment(&self, is_early: impl Fn(&Header) -> bool) -> io::Result<(u64, Header)> {
+        let mut found = (self.offset, self.header);
         let mut unsearched = self.offset + 1..self.store.len();
         while !unsearched.is_empty() {
             let middle = unsearched.start.midpoint(unsearched.end);
             match self.store.find_segment(self.compressed, middle..unsearched.end)? {
-                Some((offset, header)) if header.at <= time => {
-                    found = (offset, header.at);
+                Some((offset, header)) if is_early(&header) => {
+                    found = (offset, header);
                     unsearched.start = offset + 1;
                 }
                 _ => unsearched.end = middle,
@@ -110,23 +104,59 @@ impl Part {
         }
         Ok(found)
     }
+
+    fn split_at_clock_steps(mut self) -> io::Result<Vec<Self>> {
+        let (whole, mut parts) = (Arc::new(self.store.clone()), Vec::new());
+        while parts.len() < MOST_ERAS {
+            let (last, _) = self.last_segment(|header| header.clock_steps == self.header.clock_steps)?;
+            let Some((offset, header)) = whole.find_segment(self.compressed, last + 1..u64::MAX)? else {
+                break;
+            };
+            parts.push(Self { store: Store::Head(whole.clone(), offset), ..self.clone() });
+            (self.offset, self.header, self.follows_damage) = (offset, header, false);
+        }
+        parts.push(self);
+        Ok(parts)
+    }
+
+    fn clock_steps(&self) -> ClockSteps {
+        self.header.clock_steps
+    }
 }
 
 #[derive(Clone)]
 pub struct Recording {
-    /// In order of time, and never empty.
+    /// In the order that they were recorded, and never empty.
     parts: Vec<Part>,
+}
+
+/// A part of a recording in which the clock was not set, so that its times are in order.
+#[derive(Clone)]
+pub struct Era {
+    pub recording: Recording,
+    /// From its first tick to its last.
+    pub range: RangeInclusive<Time>,
+}
+
+impl Era {
+    /// From the earliest time in any of them to the latest.
+    pub fn span(eras: &[Self]) -> RangeInclusive<Time> {
+        let (starts, ends) =
+            (eras.iter().map(|era| *era.range.start()), eras.iter().map(|era| *era.range.end()));
+        starts.min().unwrap_or(Time::MIN)..=ends.max().unwrap_or(Time::MAX)
+    }
 }
 
 impl Recording {
     /// `-` is standard input.
     pub fn open(path: &Path) -> Result<Self> {
         if !path.is_dir() {
-            return Ok(Self { parts: vec![Part::open(path)?] });
+            return Ok(Self { parts: Part::open(path)?.split_at_clock_steps()? });
         }
         let entries = fs::read_dir(path).with_context(|| format!("cannot read {}", path.display()))?;
         let (directories, files): (Vec<PathBuf>, Vec<PathBuf>) =
             entries.flatten().map(|entry| entry.path()).sorted().partition(|path| path.is_dir());
+        // An archive starts a new file at each step of the clock, so none of these needs splitting.
         let mut parts = Vec::new();
         for file in files.iter().filter(|file| file.is_file() && !file.to_string_lossy().ends_with(".tmp")) {
             match Part::open(file) {
@@ -135,8 +165,8 @@ impl Recording {
                 Err(_) => {}
             }
         }
-        parts.sort_by_key(|part| part.start);
-        parts.dedup_by_key(|part| part.start);
+        parts.sort_by_key(|part| part.clock_steps().undo(part.header.at));
+        parts.dedup_by_key(|part| (part.header.at, part.clock_steps()));
         match &directories[..] {
             _ if !parts.is_empty() => Ok(Self { parts }),
             [] => bail!("{} holds no recording: make one with `pgmemtrace record --dir DIR`", path.display()),
@@ -148,13 +178,29 @@ impl Recording {
         }
     }
 
+    pub fn is_one(file: &Path) -> bool {
+        Part::open(file).is_ok()
+    }
+
     pub fn in_memory(bytes: Vec<u8>) -> Result<Self> {
-        Ok(Self { parts: vec![Part::new("the recording".to_owned(), Store::Memory(Arc::new(bytes)))?] })
+        let part = Part::new("the recording".to_owned(), Store::Memory(Arc::new(bytes)))?;
+        Ok(Self { parts: part.split_at_clock_steps()? })
+    }
+
+    /// In the order that they were recorded. There is at least one.
+    pub fn eras(&self) -> Result<Vec<Era>> {
+        let mut eras = Vec::new();
+        for parts in self.parts.chunk_by(|one, next| one.clock_steps() == next.clock_steps()) {
+            let recording = Self { parts: parts.to_vec() };
+            eras.extend(recording.range()?.map(|range| Era { recording, range }));
+        }
+        ensure!(!eras.is_empty(), "{} holds no intact tick: it is cut short or damaged", self.parts[0].name);
+        Ok(eras)
     }
 
     /// From its first tick to its last.
-    pub fn range(&self) -> Result<RangeInclusive<Time>> {
-        let start = self.parts[0].start;
+    fn range(&self) -> Result<Option<RangeInclusive<Time>>> {
+        let start = self.parts[0].header.at;
         let mut before = Time::MAX;
         loop {
             let mut cursor = self.at(before)?;
@@ -166,142 +212,19 @@ impl Recording {
                 }
             }
             match last {
-                Some(end) => return Ok(start..=end),
-                None if segment <= start || segment > before => {
-                    bail!("{} holds no intact tick: it is cut short or damaged", self.parts[0].name)
-                }
+                Some(end) => return Ok(Some(start..=end)),
+                None if segment <= start || segment > before => return Ok(None),
                 None => before = segment - std::time::Duration::from_nanos(1),
             }
         }
     }
 
-    /// Reads from the start of the segment that holds `time`.
+    /// Reads from the start of the segment that holds `time`. Only within an era is that well defined.
     pub fn at(&self, time: Time) -> Result<Cursor> {
-        let index = self.parts.partition_point(|part| part.start <= time).saturating_sub(1);
+        let index = self.parts.partition_point(|part| part.header.at <= time).saturating_sub(1);
         let part = &self.parts[index];
-        let (offset, start) = part.segment_at(time).with_context(|| format!("cannot read {}", part.name))?;
-        Ok(Cursor {
-            lines: Lines::new(&part.store, part.compressed, offset),
-            parts: self.parts[index..].iter().rev().cloned().collect(),
-            total_bytes: self.parts[index..].iter().map(|part| part.store.len()).sum(),
-            line: Vec::new(),
-            start,
-            expects: Expects::Header,
-            last_tick: start,
-            gaps: Vec::from_iter((offset == part.offset && offset > 64).then_some(start)),
-        })
-    }
-}
-
-#[expect(clippy::large_enum_variant, reason = "nearly every entry is a tick")]
-pub enum Entry<S> {
-    /// The whole state. It comes first, and again wherever the ticks do not follow on.
-    State(Header, S),
-    Tick(Tick),
-}
-
-#[derive(Clone, Copy)]
-enum Expects {
-    /// Nothing can be used until the next header.
-    Header,
-    State(Header),
-    /// A state that the ticks so far already add up to.
-    KnownState,
-    Tick,
-}
-
-fn parse<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
-    // Checking the whole line is faster than letting each of its strings be checked.
-    serde_json::from_str(str::from_utf8(line).ok()?).ok()
-}
-
-pub struct Cursor {
-    /// Those left to read, the current one last.
-    parts: Vec<Part>,
-    total_bytes: u64,
-    lines: Lines,
-    line: Vec<u8>,
-    start: Time,
-    expects: Expects,
-    last_tick: Time,
-    /// The times after which damage made ticks unreadable.
-    pub gaps: Vec<Time>,
-}
-
-impl Cursor {
-    /// The share that has been read, from 0 to 1.
-    pub fn progress(&self) -> f64 {
-        let left =
-            self.parts.iter().map(|part| part.store.len()).sum::<u64>().saturating_sub(self.lines.offset());
-        1.0 - left as f64 / self.total_bytes.max(left).max(1) as f64
-    }
-
-    pub fn next<S: DeserializeOwned>(&mut self) -> Result<Option<Entry<S>>> {
-        self.next_entry(b"").map_err(|error| self.blame(&error))
-    }
-
-    /// The first tick strictly within `times` that has events. Most others are not even parsed.
-    pub fn next_event(mut self, times: Range<Time>) -> Result<Option<Time>> {
-        loop {
-            match self.next_entry::<IgnoredAny>(br#""events""#).map_err(|error| self.blame(&error))? {
-                Some(Entry::Tick(tick)) if tick.at >= times.end => return Ok(None),
-                Some(Entry::Tick(tick)) if tick.at > times.start && !tick.events.is_empty() => {
-                    return Ok(Some(tick.at));
-                }
-                Some(_) => {}
-                None => return Ok(None),
-            }
-        }
-    }
-
-    fn blame(&self, error: &anyhow::Error) -> anyhow::Error {
-        anyhow!("cannot read {}: {error}", self.parts.last().map_or("the recording", |part| &part.name))
-    }
-
-    fn next_line(&mut self) -> Result<bool> {
-        while !self.lines.next(&mut self.line)? {
-            let [.., next, _] = &self.parts[..] else { return Ok(false) };
-            self.lines = Lines::new(&next.store, next.compressed, next.offset);
-            self.parts.pop();
-            self.expects = Expects::Header;
-        }
-        Ok(true)
-    }
-
-    fn next_entry<S: DeserializeOwned>(&mut self, containing: &[u8]) -> Result<Option<Entry<S>>> {
-        while self.next_line()? {
-            if self.line.trim_ascii().is_empty() {
-                continue;
-            }
-            if let Some(header) = parse_header(&self.line) {
-                check_version(&header)?;
-                let follows_on = matches!(self.expects, Expects::Tick) && !header.first;
-                self.expects = if follows_on { Expects::KnownState } else { Expects::State(header) };
-                continue;
-            }
-            let parsed = match self.expects {
-                Expects::Header => {
-                    self.gaps.push(self.last_tick);
-                    self.gaps.dedup();
-                    continue;
-                }
-                Expects::KnownState if self.line.starts_with(b"{") => Some(None),
-                Expects::State(header) => parse(&self.line).map(|state| Some(Entry::State(header, state))),
-                Expects::Tick if memchr::memmem::find(&self.line, containing).is_none() => Some(None),
-                Expects::Tick | Expects::KnownState => parse(&self.line).map(|tick: Tick| {
-                    self.last_tick = tick.at;
-                    Some(Entry::Tick(tick))
-                }),
-            };
-            self.expects = if parsed.is_some() { Expects::Tick } else { Expects::Header };
-            match parsed {
-                Some(None) => {}
-                Some(entry) => return Ok(entry),
-                // A last line without its end is being written, or was when the recorder died.
-                None if !self.line.ends_with(b"\n") => {}
-                None => self.gaps.push(self.last_tick),
-            }
-        }
-        Ok(None)
+        let segment = part.last_segment(|header| header.at <= time);
+        let (offset, header) = segment.with_context(|| format!("cannot read {}", part.name))?;
+        Ok(Cursor::new(&self.parts[index..], offset, header.at))
     }
 }

@@ -1,11 +1,14 @@
 //! The last minutes as a recording in memory, for rewinding the live screen and saving it.
 
-use std::{collections::VecDeque, io, time::Duration};
+use std::{
+    collections::VecDeque,
+    io,
+    time::{Duration, Instant},
+};
 
 use serde::Serialize;
 
 use super::{Tick, Writer};
-use crate::units::Time;
 
 const MOST_BYTES: usize = 8 << 20;
 const MOST_TIME: Duration = Duration::from_secs(30 * 60);
@@ -13,7 +16,7 @@ const MOST_TIME: Duration = Duration::from_secs(30 * 60);
 pub struct Spool {
     /// Holds the open segment.
     writer: Writer<Vec<u8>>,
-    ended: VecDeque<(Time, Vec<u8>)>,
+    ended: VecDeque<(Instant, Vec<u8>)>,
 }
 
 impl Spool {
@@ -22,18 +25,18 @@ impl Spool {
     }
 
     pub fn write(&mut self, tick: &Tick, before: &impl Serialize) -> io::Result<()> {
-        if self.writer.is_between_segments(tick.at) {
-            self.end_segment(tick.at)?;
+        if self.writer.is_between_segments(tick) {
+            self.end_segment()?;
         }
         self.writer.write(tick, before)
     }
 
     /// Once this has been called, `bytes` ends with a whole zstd frame.
-    pub fn end_segment(&mut self, now: Time) -> io::Result<()> {
+    pub fn end_segment(&mut self) -> io::Result<()> {
         self.writer.end_segment()?;
-        self.ended.push_back((now, std::mem::take(self.writer.output())));
+        self.ended.push_back((Instant::now(), std::mem::take(self.writer.output())));
         while self.ended.len() > 2
-            && (now.since(self.ended[0].0) > MOST_TIME
+            && (self.ended[0].0.elapsed() > MOST_TIME
                 || self.ended.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() > MOST_BYTES)
         {
             self.ended.pop_front();

@@ -11,7 +11,7 @@ use zstd::stream::{
     zio,
 };
 
-use super::{FORMAT_VERSION, Header, Tick};
+use super::{ClockSteps, FORMAT_VERSION, Header, Tick};
 use crate::units::Time;
 
 const SHORTEST_SEGMENT: Duration = Duration::from_secs(60);
@@ -19,6 +19,7 @@ const LONGEST_SEGMENT: Duration = Duration::from_secs(600);
 
 struct Segment {
     started: Time,
+    clock_steps: ClockSteps,
     state_bytes: usize,
     tick_bytes: usize,
 }
@@ -30,8 +31,7 @@ pub struct Writer<W> {
     frame: Option<zio::Writer<Vec<u8>, Encoder<'static>>>,
     segment: Option<Segment>,
     first: bool,
-    /// A write failed, perhaps in the middle of a line.
-    broken: bool,
+    written: u64,
 }
 
 fn line(into: &mut Vec<u8>, value: &impl Serialize) -> io::Result<()> {
@@ -42,41 +42,41 @@ fn line(into: &mut Vec<u8>, value: &impl Serialize) -> io::Result<()> {
 
 impl<W: Write> Writer<W> {
     pub fn new(out: W, compress: bool) -> Self {
-        Self { out, compress, frame: None, segment: None, first: true, broken: false }
+        Self { out, compress, frame: None, segment: None, first: true, written: 0 }
     }
 
     pub fn output(&mut self) -> &mut W {
         &mut self.out
     }
 
-    /// Whether the next tick, at `now`, would open a segment. A segment ends once its ticks
-    /// outweigh its state, so that neither repeating the state nor replaying the ticks costs much.
-    pub fn is_between_segments(&self, now: Time) -> bool {
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    /// Whether `tick` would open a segment. A segment ends once its ticks outweigh its state, so that
+    /// neither repeating the state nor replaying the ticks costs much.
+    pub fn is_between_segments(&self, tick: &Tick) -> bool {
         self.segment.as_ref().is_none_or(|segment| {
-            let age = now.since(segment.started);
-            age >= LONGEST_SEGMENT || age >= SHORTEST_SEGMENT && segment.tick_bytes >= 2 * segment.state_bytes
+            let age = tick.at.since(segment.started);
+            tick.clock_steps != segment.clock_steps
+                || age >= LONGEST_SEGMENT
+                || age >= SHORTEST_SEGMENT && segment.tick_bytes >= 2 * segment.state_bytes
         })
     }
 
     /// Writes `tick` through to the output. `before` is the state that it applies to.
-    /// After an error the next tick opens a new segment, and so is readable.
     pub fn write(&mut self, tick: &Tick, before: &impl Serialize) -> io::Result<()> {
-        let written = self.write_lines(tick, before);
-        self.broken = written.is_err();
-        if self.broken {
-            (self.frame, self.segment) = (None, None);
-        }
-        written
-    }
-
-    fn write_lines(&mut self, tick: &Tick, before: &impl Serialize) -> io::Result<()> {
         let mut lines = Vec::new();
-        if self.is_between_segments(tick.at) {
+        if self.is_between_segments(tick) {
             self.end_segment()?;
-            lines.extend((self.broken && !self.compress).then_some(b'\n'));
-            line(&mut lines, &Header { version: FORMAT_VERSION, at: tick.at, first: self.first })?;
+            let clock_steps = tick.clock_steps;
+            line(
+                &mut lines,
+                &Header { version: FORMAT_VERSION, at: tick.at, first: self.first, clock_steps },
+            )?;
             line(&mut lines, before)?;
-            self.segment = Some(Segment { started: tick.at, state_bytes: lines.len(), tick_bytes: 0 });
+            self.segment =
+                Some(Segment { started: tick.at, clock_steps, state_bytes: lines.len(), tick_bytes: 0 });
             if self.compress {
                 let mut encoder = Encoder::new(zstd::DEFAULT_COMPRESSION_LEVEL)?;
                 encoder.set_parameter(CParameter::ChecksumFlag(true))?;
@@ -94,6 +94,7 @@ impl<W: Write> Writer<W> {
             lines = std::mem::take(frame.writer_mut());
         }
         self.out.write_all(&lines)?;
+        self.written += lines.len() as u64;
         self.first = false;
         self.out.flush()
     }

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::Report;
 use crate::{
-    model::StatementGroup,
     present::{Column, Document, Table},
+    recording::StatementGroup,
     text::Text,
     units::{quantity, size, span},
 };
@@ -44,9 +44,7 @@ pub struct Comparison {
 type Figure<T> = (&'static str, Unit, fn(&T) -> Option<u64>);
 
 const FIGURES: [Figure<Report>; 16] = [
-    ("recorded time", Unit::Milliseconds, |r| {
-        Some(r.model.state.at.since(r.past().since?).as_millis() as u64)
-    }),
+    ("recorded time", Unit::Milliseconds, |r| Some(r.model.state.age().as_millis() as u64)),
     ("peak memory", Unit::Bytes, |r| Some(r.past().peak.1.total())),
     ("private memory at the peak", Unit::Bytes, |r| Some(r.past().peak.1.private())),
     ("largest statement", Unit::Bytes, |r| {
@@ -70,7 +68,7 @@ const FIGURES: [Figure<Report>; 16] = [
 
 const STATEMENT_FIGURES: [Figure<StatementGroup>; 3] = [
     ("peak", Unit::Bytes, |group| Some(group.worst.peak_bytes)),
-    ("mean time", Unit::Milliseconds, |group| group.milliseconds.checked_div(group.runs - group.running)),
+    ("mean time", Unit::Milliseconds, StatementGroup::mean_milliseconds),
     ("mean temporary files", Unit::Bytes, |group| group.work.temp_bytes.checked_div(group.runs)),
 ];
 
@@ -98,7 +96,7 @@ impl Comparison {
     pub fn new(baseline: &Report, current: &Report) -> Self {
         let before = baseline.model.statement_groups();
         let statements = current.model.statement_groups().into_iter().filter_map(|now| {
-            let before = before.iter().find(|group| group.text == now.text)?;
+            let before = before.iter().find(|group| group.text == now.text && !now.is_mixed())?;
             Some(StatementChange {
                 measures: STATEMENT_FIGURES.map(|figure| Measure::of(figure, before, &now)),
                 query: now.text,

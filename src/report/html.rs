@@ -8,14 +8,15 @@ use crate::{
     model::Flame,
     present::{Block, Document, Table, Tone, events::Item},
     text::clip,
-    units::{Time, size},
+    units::{Time, Total, size},
 };
 
 const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 240.0;
 const MARGIN: f64 = 64.0;
 /// For the ledger's parts, in their order. They stay apart for the colour-blind.
-const COLOURS: [&str; 7] = ["#4477aa", "#66ccee", "#228833", "#ccbb44", "#aa3377", "#bbbbbb", "#ee6677"];
+const COLOURS: [&str; 8] =
+    ["#4477aa", "#66ccee", "#228833", "#ccbb44", "#aa3377", "#ee7733", "#bbbbbb", "#ee6677"];
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
 fn table(table: &Table) -> Markup {
@@ -95,7 +96,7 @@ fn ledger_chart(report: &Report) -> Markup {
     };
     let outline = |parts: usize| {
         let points = report.chart.iter().map(|(time, ledger)| {
-            (x_of(*time), y_of(ledger.parts()[..parts].iter().map(|(_, bytes)| bytes).sum(), top))
+            (x_of(*time), y_of(ledger.parts()[..parts].iter().map(|(_, bytes)| *bytes).total(), top))
         });
         points
             .chain([(x_of(end), y_of(0, top)), (MARGIN, y_of(0, top))])

@@ -10,7 +10,9 @@ use super::{Comparison, Report};
 use crate::{
     model::{Blame, ClusterLedger, Model},
     present::events::Item,
-    recording::{Backend, Cause, ContextTotal, Death, Happening, LastState, Ledger, Statement},
+    recording::{
+        Backend, Cause, ContextTotal, Death, Happening, LastState, Ledger, Statement, StatementGroup,
+    },
     units::Time,
 };
 
@@ -37,7 +39,7 @@ fn ledger(ledger: &Ledger) -> Value {
         "retained_bytes": ledger.retained,
         "other_bytes": ledger.other,
         "reclaimable_bytes": heap.map(|heap| heap.reclaimable),
-        "estimated": heap.is_none(),
+        "estimated": ledger.is_estimate(),
         "malloc": heap.map(|heap| json!({
             "arenas": heap.arenas,
             "held_bytes": heap.held,
@@ -82,6 +84,7 @@ fn backend(model: &Model, backend: &Backend) -> Value {
         ("virtual_bytes", Some(counters.virtual_size)),
         ("page_table_bytes", Some(counters.page_tables)),
         ("private_bytes", Some(counters.private())),
+        ("own_bytes", Some(model.ledger.own_bytes(backend))),
         ("peak_private_bytes", Some(counters.peak_private)),
         ("mapped_bytes", cluster.hooked.then_some(counters.mapped)),
         ("unmapped_bytes", cluster.hooked.then_some(counters.unmapped)),
@@ -120,6 +123,7 @@ fn cluster(model: &Model) -> Value {
     json!({
         "pid": cluster.pid,
         "up": cluster.up,
+        "unreadable": cluster.unreadable,
         "version": cluster.version,
         "port": cluster.port,
         "data_directory": cluster.data_directory,
@@ -127,7 +131,7 @@ fn cluster(model: &Model) -> Value {
         "container": cluster.container,
         "allocator": cluster.allocator,
         "private_bytes": ledger.private(),
-        "shared_bytes": ledger.shared + ledger.dynamic_shared,
+        "shared_bytes": ledger.all_shared(),
         "page_table_bytes": ledger.page_tables,
         "limit_bytes": ledger.limit,
         "limit_cgroup": state.host.limit.cgroup,
@@ -169,6 +173,17 @@ fn statement(statement: &Statement) -> Value {
     })
 }
 
+fn statement_group(group: &StatementGroup) -> Value {
+    json!({
+        "query": group.text,
+        "runs": group.runs,
+        "peak_bytes": group.worst.peak_bytes,
+        "mean_peak_bytes": group.peak_bytes.checked_div(group.runs),
+        "left_bytes": group.left_bytes,
+        "temp_bytes": group.work.temp_bytes,
+    })
+}
+
 fn last_state(state: &LastState) -> Value {
     json!({
         "pid": state.pid,
@@ -185,12 +200,7 @@ fn last_state(state: &LastState) -> Value {
 
 fn death(model: &Model, at: Time, death: &Death) -> Value {
     let mut object = last_state(&death.victim);
-    let post_mortem = model
-        .state
-        .past
-        .post_mortems
-        .iter()
-        .find(|first| first.at == at && first.death.victim.pid == death.victim.pid);
+    let post_mortem = model.state.past.post_mortem_of(at, death);
     let blame = post_mortem.filter(|_| death.cause == Cause::OomKill).map(|post_mortem| {
         let (kind, pid) = match post_mortem.blame() {
             Blame::Backend(state) => ("backend", Some(state.pid)),
@@ -259,12 +269,20 @@ pub fn write(
     if !is_snapshot {
         object.serialize_entry("since", &report.past().since)?;
         object.serialize_entry("statements", &Each(&report.statements, &statement))?;
+        object.serialize_entry("statement_groups", &Each(&model.statement_groups(), &statement_group))?;
         object.serialize_entry(
             "deaths",
             &Value::from_iter(report.deaths().map(|(at, known)| death(model, at, known))),
         )?;
         object.serialize_entry("trace", &report.past().trace)?;
-        object.serialize_entry("lost_events", &report.past().totals.lost_events)?;
+        let totals = &report.past().totals;
+        object.serialize_entry("lost_events", &totals.lost_events)?;
+        let left_out = json!({
+            "statements": totals.statements_in_sum,
+            "backends": totals.processes_in_sum,
+            "ticks": totals.lost_ticks,
+        });
+        object.serialize_entry("left_out", &left_out)?;
         object.serialize_entry("damaged_after", &report.gaps)?;
         object.serialize_entry("baseline", &comparison)?;
     }

@@ -16,7 +16,7 @@ use crate::{
     findings::{self, Finding},
     model::{ClusterLedger, Model, Past, Reading},
     recording::{Backend, Death, Event, Happening, Statement, Tick},
-    units::Time,
+    units::{Time, sum},
 };
 
 /// Findings are looked for at every tick at first, and less often as the ticks mount up.
@@ -31,6 +31,7 @@ pub struct Report {
     pub model: Model,
     /// Those that exited, as last seen. They are all here only if everything is kept.
     departed: Vec<Backend>,
+    departures: u64,
     pub statements: Vec<Statement>,
     pub events: Vec<Event>,
     /// The worst of each kind at any time.
@@ -57,13 +58,14 @@ impl Report {
         report
             .findings
             .retain(|finding| !["worst-case", "autovacuum"].contains(&finding.id) || !model.state.cluster.up);
-        report.findings = findings::shortlist(findings::find(&model).into_iter().chain(report.findings));
-        // By the time that this is read, the pid of a backend that has gone may be another's.
+        let at_end = findings::find(&model);
+        // A backend that was worth stopping earlier has moved on since, or its pid is another's.
         for finding in &mut report.findings {
-            finding
-                .sql
-                .take_if(|_| !finding.pids.iter().take(5).all(|pid| model.state.backends.contains_key(pid)));
+            finding.sql.take_if(|sql| {
+                at_end.iter().all(|now| now.id != finding.id || now.sql.as_ref() != Some(sql))
+            });
         }
+        report.findings = findings::shortlist(at_end.into_iter().chain(report.findings));
         Ok(Self { model, gaps, ..report })
     }
 
@@ -75,6 +77,7 @@ impl Report {
     }
 
     fn add(&mut self, model: &Model, tick: &Tick, departed: Vec<Backend>, keep_all: bool) {
+        self.departures += departed.len() as u64;
         self.departed.extend(departed);
         if keep_all {
             self.statements
@@ -118,6 +121,11 @@ impl Report {
         let mut backends = Vec::from_iter(self.model.state.backends.values().chain(&self.departed));
         backends.sort_by_key(|backend| (Reverse(backend.counters.peak_private), backend.pid));
         backends
+    }
+
+    /// Whether or not they are among `backends`.
+    pub fn backend_count(&self) -> u64 {
+        sum([self.model.state.backends.len() as u64, self.departures, self.past().totals.processes_in_sum])
     }
 
     pub fn deaths(&self) -> impl Iterator<Item = (Time, &Death)> {

@@ -13,7 +13,7 @@ use crate::{
     },
     recording::Tick,
     text::counted,
-    units::{size, span},
+    units::{Total, size, span},
 };
 
 const MOST_ROWS: usize = 15;
@@ -30,11 +30,20 @@ pub fn verdict(report: &Report, comparison: Option<&Comparison>) -> Document {
     let (state, past) = (&report.model.state, report.past());
     let since = past.since.unwrap_or(state.at);
     let mut document = Document::default();
-    document.text(Tone::Faint, format!("From {since} to {}: {}.", state.at, span(state.at.since(since))));
+    document.text(Tone::Faint, format!("From {since} to {}: {}.", state.at, span(state.age())));
     if past.totals.lost_events > 0 {
         document.text(
             Tone::Alert(Severity::Warning),
             format!("{} lost: the ring buffer was full.", counted(past.totals.lost_events, "event")),
+        );
+    }
+    if past.totals.lost_ticks > 0 {
+        document.text(
+            Tone::Alert(Severity::Warning),
+            format!(
+                "{} left out, events aside: the output was stalled.",
+                counted(past.totals.lost_ticks, "tick")
+            ),
         );
     }
     for gap in &report.gaps {
@@ -63,13 +72,17 @@ pub fn details(report: &Report) -> Document {
         "The statements that took the most",
         present::statements::table(&groups[..groups.len().min(MOST_ROWS)]),
     );
+    let unlisted = groups.iter().skip(MOST_ROWS).map(|group| group.runs).total();
+    document.and_more(unlisted, "run");
 
     let by_peak = Arrangement { sort: position("peak_private_bytes"), ..Arrangement::default() };
     let rows = by_peak.rows(model, report.backends().into_iter().take(MOST_ROWS));
     document.table("The largest backends, as last seen", by_peak.table(model, &rows, &still_columns()));
+    document.and_more(report.backend_count().saturating_sub(rows.len() as u64), "backend");
 
     let items = Item::all(past).into_iter().rev().collect_vec();
     document.table("Events", present::events::table(&items));
+    document.and_more(past.totals.events.saturating_sub(items.len() as u64), "event");
     items
         .into_iter()
         .filter(|item| item.has_details())

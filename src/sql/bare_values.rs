@@ -169,14 +169,16 @@ impl Statement<'_> {
         let opens = self.is_mark(at + 1, "(");
         if self.is(at, &["password"]) {
             let value = at + 1 + usize::from(self.is_mark(at + 1, "="));
-            let is_in_double_quotes = matches!(self.0.get(value)?, Quoted(_)) && !self.is_mark(value + 1, ".");
+            let is_in_double_quotes =
+                matches!(self.0.get(value)?, Quoted(_)) && !self.is_mark(value + 1, ".");
             is_in_double_quotes.then_some(Cut { at: value, to_end_of_text: false })
         } else if self.is(at, &["identified"]) && self.is(at + 1, &["by"]) {
             self.expect_string(at + 2)
         } else if opens && self.is(at, &["options"]) && self.find(0, &["create", "alter", "import"])? < at {
             self.options(at + 2)
         } else if opens && self.is(at, &["set_config", "dblink_connect", "dblink_connect_u"]) {
-            self.argument(at + 2).or_else(|| if self.is_mark(at + 3, ",") { self.argument(at + 4) } else { None })
+            self.argument(at + 2)
+                .or_else(|| if self.is_mark(at + 3, ",") { self.argument(at + 4) } else { None })
         } else {
             None
         }

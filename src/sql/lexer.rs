@@ -127,7 +127,9 @@ impl<'a> Iterator for Lexer<'a> {
             // A backslash starts one of psql's commands, such as \connect, which has its own quoting.
             // A backtick is one more false quote.
             [b'`' | b'\\', ..] => (Token::Literal, bytes.len()),
-            [b'0'..=b'9', ..] if text[..number_end(bytes)].contains(FALSE_QUOTES) => (Token::Literal, bytes.len()),
+            [b'0'..=b'9', ..] if text[..number_end(bytes)].contains(FALSE_QUOTES) => {
+                (Token::Literal, bytes.len())
+            }
             [b'0'..=b'9', ..] => (Token::Number, number_end(bytes)),
             [first, ..] if starts_word(*first) => word(text),
             [first, ..] if first.is_ascii_whitespace() => {

@@ -77,7 +77,10 @@ fn masks_bare_values_of_settings_and_credentials() {
         ("ALTER SUBSCRIPTION s CONNECTION host=a password=x", "ALTER SUBSCRIPTION s CONNECTION ?"),
         ("COPY t TO PROGRAM \"curl -u a:x\"", "COPY t TO PROGRAM '?'"),
         ("SELECT dblink_connect('a', \"password=x\")", "SELECT dblink_connect('?', '?'"),
-        ("DO $$ BEGIN IF a THEN SET a.b = x; END IF; END $$", "DO $$ BEGIN IF a THEN SET a.b = ?; END IF; END $$"),
+        (
+            "DO $$ BEGIN IF a THEN SET a.b = x; END IF; END $$",
+            "DO $$ BEGIN IF a THEN SET a.b = ?; END IF; END $$",
+        ),
     ] {
         assert_eq!(masked(sql), expected);
     }

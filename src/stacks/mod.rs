@@ -5,6 +5,7 @@ mod symbols;
 use std::{
     cell::RefCell,
     ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
     rc::Rc,
     sync::Arc,
     time::{Duration, Instant},
@@ -19,12 +20,17 @@ use rustc_hash::FxHashMap;
 use self::symbols::Symbols;
 use crate::{
     kernel::bpf,
-    process::{Binary, Fields, Image, Maps, Section},
+    process::{Allowance, Binary, Fields, Image, Mapping, Maps, Section},
     recording::Pid,
     text::Text,
+    units::MB,
 };
 
 const DEEPEST: usize = 128;
+/// For the unwinding tables and symbols of all of a cluster's binaries. LLVM's take about 14 MB.
+const TABLE_BYTES: u64 = 64 * MB;
+/// Each keeps a file open.
+const MOST_LIBRARIES: usize = 512;
 const STACK_PAGE: u64 = 4096;
 /// JIT-compiled code is in no file, however often the mappings are read.
 const BETWEEN_RELOADS: Duration = Duration::from_millis(20);
@@ -48,7 +54,7 @@ struct Library {
 
 struct Code {
     range: Range<u64>,
-    bias: u64,
+    image: Image,
     library: Rc<Library>,
 }
 
@@ -69,7 +75,8 @@ impl Library {
             text_svma: addresses(&text),
             eh_frame_svma: addresses(&eh_frame),
             eh_frame_hdr_svma: addresses(&eh_frame_hdr),
-            eh_frame,
+            // Without its index, the unwinder would read the whole table at once, needed or not.
+            eh_frame: eh_frame_hdr.as_ref().and(eh_frame),
             eh_frame_hdr,
             ..Default::default()
         };
@@ -120,6 +127,8 @@ impl Space {
 pub struct Stacks {
     postmaster: Pid,
     server_name: Text,
+    allowance: Allowance,
+    /// By inode and path.
     libraries: FxHashMap<(u64, String), Rc<Library>>,
     /// A backend uses the postmaster's until it shows code that the postmaster lacks.
     spaces: FxHashMap<Pid, Space>,
@@ -131,6 +140,7 @@ impl Stacks {
         Self {
             postmaster,
             server_name,
+            allowance: Allowance::new(TABLE_BYTES),
             libraries: Default::default(),
             spaces: Default::default(),
             cache: CacheNative::new(),
@@ -141,29 +151,42 @@ impl Stacks {
         self.spaces.remove(&pid);
     }
 
+    fn library(&mut self, pid: Pid, code: &Mapping) -> Option<Rc<Library>> {
+        let key = (code.inode, code.path.clone());
+        if let Some(known) = self.libraries.get(&key).filter(|known| !known.binary.was_overwritten()) {
+            return Some(known.clone());
+        }
+        if self.libraries.len() >= MOST_LIBRARIES {
+            self.libraries.retain(|_, library| Rc::strong_count(library) > 1);
+        }
+        if self.libraries.len() >= MOST_LIBRARIES {
+            log::debug!("stacks go without {}: {MOST_LIBRARIES} binaries are open", code.path);
+            return None;
+        }
+        let image = Image::open(pid, code, &self.allowance);
+        let image = image.inspect_err(|error| log::debug!("stacks go without a binary: {error:#}")).ok()?;
+        let library = Rc::new(Library::new(code.file_name(), image.binary));
+        self.libraries.insert(key, library.clone());
+        Some(library)
+    }
+
     /// Reads a process's mappings, unless that was only just done. Returns whether there are new ones.
     pub fn load(&mut self, pid: Pid) -> bool {
         if self.spaces.get(&pid).is_some_and(|space| space.loaded.elapsed() < BETWEEN_RELOADS) {
             return false;
         }
         let mut space = Space { unwinder: UnwinderNative::new(), code: Vec::new(), loaded: Instant::now() };
-        for mapping in Maps::read(pid).unwrap_or_default().code() {
-            let key = (mapping.inode, mapping.path.clone());
-            if !self.libraries.contains_key(&key)
-                && let Ok(image) = Image::open(pid, mapping)
-            {
-                self.libraries.insert(key.clone(), Rc::new(Library::new(mapping.file_name(), image.binary)));
-            }
-            let Some(library) = self.libraries.get(&key).cloned() else { continue };
-            let Some(Image { bias, .. }) = Image::at(library.binary.clone(), mapping) else { continue };
+        for mapping in Maps::read(pid).unwrap_or_default().code().take(MOST_LIBRARIES) {
+            let Some(library) = self.library(pid, mapping) else { continue };
+            let Some(image) = Image::at(library.binary.clone(), mapping) else { continue };
             let range = mapping.range.clone();
             space.unwinder.add_module(Module::new(
                 String::new(),
                 range.clone(),
-                bias,
+                image.loaded(0),
                 library.sections.clone(),
             ));
-            space.code.push(Code { range, bias, library });
+            space.code.push(Code { range, image, library });
         }
         let found = !space.code.is_empty();
         if found {
@@ -182,7 +205,9 @@ impl Stacks {
             let Some(space) = self.spaces.get(&pid).or(self.spaces.get(&self.postmaster)) else {
                 return Stack { frames: vec!["[unknown]".into()], library: None };
             };
-            let (addresses, whole) = space.unwind(registers, stack, &mut self.cache);
+            // The unwinder trusts tables that the target wrote.
+            let unwound = catch_unwind(AssertUnwindSafe(|| space.unwind(registers, stack, &mut self.cache)));
+            let (addresses, whole) = unwound.unwrap_or_default();
             let all_known = addresses.iter().all(|address| space.code_at(*address).is_some());
             if all_known || !std::mem::take(&mut may_reload) {
                 return self.name(pid, space, &addresses, whole);
@@ -193,11 +218,11 @@ impl Stacks {
 
     fn name(&self, pid: Pid, space: &Space, addresses: &[u64], whole: bool) -> Stack {
         let name = |address: &u64| match space.code_at(*address) {
-            Some(Code { library, bias, .. }) => {
+            Some(Code { library, image, .. }) => {
                 let mut symbols = library.symbols.borrow_mut();
                 let symbols =
                     symbols.get_or_insert_with(|| Symbols::load(library.name.clone(), &library.binary, pid));
-                symbols.name(address.wrapping_sub(*bias))
+                symbols.name(image.in_file(*address))
             }
             None => "[unknown]".into(),
         };

@@ -125,7 +125,7 @@ impl FlameView {
                 "{}: {}, {}% of {}, in {}",
                 self.source.title(),
                 size(selected.bytes),
-                100 * selected.bytes / all,
+                100 * u128::from(selected.bytes) / u128::from(all),
                 size(all),
                 selected.name
             ),
@@ -135,7 +135,7 @@ impl FlameView {
         let hidden = (chain.len() - self.zoom).saturating_sub(rows.div_ceil(2));
         let column = |bytes: u64| (bytes as f64 / widest.bytes.max(1) as f64 * f64::from(area.width)) as u16;
         widest.visit(0, 0, &mut |frame, depth, left| {
-            let (start, end) = (column(left), column(left + frame.bytes).min(area.width));
+            let (start, end) = (column(left), column(left.saturating_add(frame.bytes)).min(area.width));
             let Some(row) = depth.checked_sub(hidden).filter(|row| *row < rows && end > start) else {
                 return;
             };

@@ -75,7 +75,7 @@ fn bar(model: &Model, width: usize) -> Line<'static> {
     let (usage, outlook) =
         (format!(" {}  ", cluster::usage(model)), format!("  {}", cluster::outlook(model)));
     let cells = width.saturating_sub(usage.width() + 35).min(80);
-    let shared = ledger.shared + ledger.dynamic_shared;
+    let shared = ledger.all_shared();
     let parts = [
         ('█', Color::Blue, shared),
         ('▓', Color::Green, (ledger.total() - shared).saturating_sub(ledger.swapped)),

@@ -109,10 +109,13 @@ impl Screen {
             self.message = Some("Select a backend first.".to_owned());
             return None;
         };
+        Some(Action::Trace(level, pid))
+    }
+
+    pub fn show_trace(&mut self) {
         self.selections[View::Backends as usize].follows = true;
         self.show(View::Stacks);
         self.flame.show(Source::Calls);
-        Some(Action::Trace(level, pid))
     }
 
     fn sort_by_next(&mut self, step: usize) {

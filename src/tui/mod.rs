@@ -22,12 +22,13 @@ use self::{
     terminal::{Input, Terminal},
 };
 use crate::{
-    calls::Terms,
+    calls::{Terms, check_traceable},
     collect::Command,
     findings::{self, Finding},
     live::Live,
+    logging,
     model::{Model, Player},
-    recording::{Pid, Recording},
+    recording::{Happening, Pid, Recording, Tick},
     units::Time,
 };
 
@@ -54,12 +55,22 @@ fn shown<'a>(player: &'a Option<Player>, live: &'a Option<Live>) -> &'a Model {
         .expect("there is one or the other")
 }
 
+/// What a tick has that the user should not have to look for.
+fn news_in(tick: Tick) -> Option<String> {
+    let notice = tick.events.iter().rev().find_map(|event| match &event.what {
+        Happening::Notice(text) => Some(format!("{text}.")),
+        _ => None,
+    });
+    notice
+        .or(tick.trace.and_then(|trace| trace.ended).map(|reason| format!("The trace has ended: {reason}.")))
+}
+
 impl App {
     /// A player at the time that is shown. Live, it takes in the ticks that have come since the last.
     fn rewind(&mut self) -> Result<&mut Player> {
         if let Some(live) = &mut self.live {
             let time = self.player.as_ref().map_or(Time::MAX, |player| player.model.state.at);
-            if self.player.as_ref().is_none_or(|player| time >= *player.range.end()) {
+            if self.player.as_mut().map(Player::peek).transpose()?.flatten().is_none() {
                 self.player = Some(Player::open(Recording::in_memory(live.last_minutes())?, |_| Ok(time))?);
             }
         }
@@ -92,16 +103,22 @@ impl App {
                     self.player = None;
                 }
                 let player = self.rewind()?;
-                player.seek(moment.inside(&player.range)?)?;
+                player.seek(moment.inside(&player.range())?)?;
                 None
             }
-            (Action::Save, Some(live)) => Some(live.save("pgmemtrace")),
+            (Action::Save, Some(live)) => live.save("pgmemtrace").map(|()| None)?,
             (Action::Trace(level, pid), Some(live)) => {
+                let state = &live.model.state;
+                let is_tracing = state.past.trace.as_ref().is_some_and(|trace| trace.ended.is_none());
+                if !is_tracing {
+                    check_traceable(pid, state.cluster.pid.unwrap_or(0))?;
+                }
+                self.screen.show_trace();
                 let terms =
                     Terms { level, duration: Some(TRACE_DURATION), budget: Some(Terms::DEFAULT_BUDGET) };
                 live.send(Command::ToggleTrace(terms, pid));
                 self.player = None;
-                Some(format!("Tracing backend {pid} for up to 10 s. The same key stops it."))
+                unless(is_tracing, &format!("Tracing backend {pid} for up to 10 s. The same key stops it."))
             }
             (Action::Save | Action::Trace(..), None) => {
                 Some("That works on the live screen only.".to_owned())
@@ -133,8 +150,15 @@ impl App {
 
     async fn run(&mut self, until: Option<Instant>) -> Result<()> {
         let mut terminal = Terminal::open()?;
-        // A terminal that cannot be written to has gone away.
-        while self.draw(&mut terminal).is_ok() {
+        let mut follows_key = true;
+        loop {
+            // The next key acts on what this one selected, and it is drawing that settles the selection.
+            let is_behind = terminal.is_behind() || self.live.as_ref().is_some_and(Live::is_behind);
+            let owes_frame = !std::mem::take(&mut follows_key) && is_behind;
+            // A terminal that cannot be written to has gone away.
+            if !owes_frame && self.draw(&mut terminal).is_err() {
+                break;
+            }
             let next_tick = async {
                 match &mut self.live {
                     Some(live) => live.advance().await,
@@ -143,26 +167,27 @@ impl App {
             };
             tokio::select! {
                 advanced = next_tick => {
-                    let ended = advanced?.trace.and_then(|trace| trace.ended);
-                    let ended = ended.map(|reason| format!("The trace has ended: {reason}."));
-                    let notice = self.live.as_mut().and_then(|live| live.take_notices().pop()).or(ended);
-                    self.screen.message = notice.or(self.screen.message.take());
+                    self.screen.message = news_in(advanced?).or(self.screen.message.take());
                 }
+                message = logging::latest() => self.screen.message = Some(message),
                 () = crate::sleep_until_any(self.next_step) => {
                     self.player.iter_mut().try_for_each(|player| player.step().map(drop))?;
                     self.play_on()?;
                 }
                 () = crate::sleep_until_any(until) => break,
-                input = terminal.input() => match input {
-                    Input::Key(key) => match self.screen.press(key) {
-                        Some(Action::Quit) => break,
-                        Some(action) => {
-                            let outcome = self.act(action);
-                            self.screen.message = outcome.unwrap_or_else(|error| Some(format!("{error:#}")));
+                input = terminal.input(owes_frame) => match input {
+                    Input::Key(key) => {
+                        follows_key = true;
+                        match self.screen.press(key) {
+                            Some(Action::Quit) => break,
+                            Some(action) => {
+                                let outcome = self.act(action);
+                                self.screen.message = outcome.unwrap_or_else(|error| Some(format!("{error:#}")));
+                            }
+                            None => {}
                         }
-                        None => {}
-                    },
-                    Input::Resize => {}
+                    }
+                    Input::Redraw => {}
                     Input::End => break,
                 },
             }

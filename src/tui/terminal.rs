@@ -1,11 +1,21 @@
 //! Takes the terminal over, and gives it back whatever happens.
 
-use std::{io, mem::ManuallyDrop, os::fd::AsFd, thread};
+use std::{
+    io::{self, BufWriter},
+    mem::ManuallyDrop,
+    os::fd::AsFd,
+    thread,
+};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ratatui::{
-    DefaultTerminal, Frame,
-    crossterm::event::{self, Event, KeyEvent},
+    Frame,
+    backend::CrosstermBackend,
+    crossterm::{
+        event::{self, Event, KeyEvent},
+        execute,
+        terminal::{self, EnterAlternateScreen, LeaveAlternateScreen},
+    },
     style::Color,
 };
 use tokio::{
@@ -13,18 +23,27 @@ use tokio::{
     sync::mpsc,
 };
 
+use crate::{
+    logging,
+    outlet::{Outlet, READER_PATIENCE},
+};
+
 pub enum Input {
     Key(KeyEvent),
-    Resize,
+    /// It has another size, or has caught up after a stall.
+    Redraw,
     /// A signal, or the terminal has gone away.
     End,
 }
 
 pub struct Terminal {
     /// Dropping it would print, and so panic, if the terminal has gone away.
-    inner: ManuallyDrop<DefaultTerminal>,
+    inner: ManuallyDrop<ratatui::Terminal<CrosstermBackend<BufWriter<Outlet>>>>,
+    outlet: Outlet,
     inputs: mpsc::UnboundedReceiver<Input>,
     signals: [Signal; 4],
+    /// Last, so that the log is written once the terminal is restored.
+    _log: logging::Hold,
 }
 
 impl Terminal {
@@ -33,15 +52,18 @@ impl Terminal {
             [SignalKind::hangup(), SignalKind::interrupt(), SignalKind::quit(), SignalKind::terminate()]
                 .map(signal);
         let signals = [hangup?, interrupt?, quit?, terminate?];
-        // This also has a panic restore the terminal before it prints.
-        let inner = ManuallyDrop::new(ratatui::try_init()?);
+        let (log, mut outlet) = (logging::hold(), Outlet::stream(io::stdout())?);
+        let backend = CrosstermBackend::new(BufWriter::with_capacity(1 << 16, outlet.clone()));
+        let inner = ManuallyDrop::new(ratatui::Terminal::new(backend)?);
+        terminal::enable_raw_mode()?;
+        execute!(outlet, EnterAlternateScreen)?;
         let (keys, inputs) = mpsc::unbounded_channel();
         let hangups = keys.clone();
         thread::spawn(move || -> Result<(), mpsc::error::SendError<Input>> {
             loop {
                 match event::read() {
                     Ok(Event::Key(key)) => keys.send(Input::Key(key))?,
-                    Ok(_) => keys.send(Input::Resize)?,
+                    Ok(_) => keys.send(Input::Redraw)?,
                     Err(_) => return keys.send(Input::End),
                 }
             }
@@ -53,7 +75,12 @@ impl Terminal {
             {}
             hangups.send(Input::End)
         });
-        Ok(Self { inner, inputs, signals })
+        Ok(Self { inner, outlet, inputs, signals, _log: log })
+    }
+
+    /// It has yet to take the last frame, as when an ssh connection hangs.
+    pub fn is_behind(&self) -> bool {
+        self.outlet.backlog() > 0
     }
 
     pub fn draw(&mut self, draw: impl FnOnce(&mut Frame)) -> io::Result<()> {
@@ -68,10 +95,12 @@ impl Terminal {
         drawn.map(drop)
     }
 
-    pub async fn input(&mut self) -> Input {
+    /// `owes_frame` says that a frame was left out because the terminal was behind.
+    pub async fn input(&mut self, owes_frame: bool) -> Input {
         let [hangup, interrupt, quit, terminate] = &mut self.signals;
         tokio::select! {
             input = self.inputs.recv() => input.unwrap_or(Input::End),
+            drained = self.outlet.drained(), if owes_frame => drained.map_or(Input::End, |()| Input::Redraw),
             _ = hangup.recv() => Input::End,
             _ = interrupt.recv() => Input::End,
             _ = quit.recv() => Input::End,
@@ -83,6 +112,8 @@ impl Terminal {
 impl Drop for Terminal {
     fn drop(&mut self) {
         let _ = self.inner.show_cursor();
-        let _ = ratatui::try_restore();
+        let _ = execute!(self.outlet, LeaveAlternateScreen);
+        let _ = self.outlet.finish(READER_PATIENCE);
+        let _ = terminal::disable_raw_mode();
     }
 }

@@ -1,9 +1,11 @@
 //! Sizes, durations and times, as people read and type them.
 
+mod sums;
 mod time;
 
 use std::time::Duration;
 
+pub use sums::{Gain, Total, difference, sum};
 pub use time::{Moment, Time};
 
 pub const KB: u64 = 1 << 10;
@@ -78,6 +80,9 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
 
 /// Takes "90s", "5min", "1h 30m", "7d", or a bare number of seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    if let Some(count) = text.trim().strip_suffix('M').filter(|count| count.trim().parse::<f64>().is_ok()) {
+        return Err(format!("M may be minutes or months: write {}min, or a number of days", count.trim()));
+    }
     let text = text.trim().to_lowercase();
     let spelled = if text.parse::<f64>().is_ok() { format!("{text}s") } else { text };
     spelled
@@ -87,6 +92,22 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .and_then(|duration| Duration::try_from(duration).ok())
         .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "expected a duration such as 500ms, 90s, 5min or 7d".to_owned())
+}
+
+/// A duration beyond which data is deleted. Its unit has to be beyond doubt.
+pub fn parse_age(text: &str) -> Result<Duration, String> {
+    let words = Vec::from_iter(text.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty()));
+    let has_clock_unit = words.iter().any(|word| word.starts_with(['h', 'H', 's', 'S']));
+    let is_month = |word: &&str| ["mo", "y"].iter().any(|unit| word.to_lowercase().starts_with(unit));
+    if words.is_empty() || text.trim().parse::<f64>().is_ok() {
+        Err(format!("it needs a unit, such as {0}d for days or {0}h for hours", text.trim()))
+    } else if words.iter().any(|word| word.eq_ignore_ascii_case("m")) && !has_clock_unit {
+        Err("m may be minutes or months: write minutes as in 90min, and months as days, as in 90d".to_owned())
+    } else if words.iter().any(is_month) {
+        Err("months and years differ in length: write days, as in 90d".to_owned())
+    } else {
+        parse_duration(text)
+    }
 }
 
 #[cfg(test)]
@@ -111,8 +132,22 @@ mod tests {
             assert_eq!(parse_duration(typed), Ok(Duration::from_secs(seconds)), "{typed}");
         }
         assert_eq!(parse_duration("0.25s"), Ok(Duration::from_millis(250)));
-        for typed in ["", "0", "-5s", "soon", "5m ago"] {
+        for typed in ["", "0", "-5s", "soon", "5m ago", "3M"] {
             assert!(parse_duration(typed).is_err(), "{typed}");
+        }
+    }
+
+    #[test]
+    fn an_age_has_to_be_unambiguous() {
+        for (typed, hours) in
+            [("7d", 168), ("7 Days", 168), ("2w", 336), ("120min", 2), ("1h60m", 2), ("12H", 12)]
+        {
+            assert_eq!(parse_age(typed), Ok(Duration::from_secs(3600 * hours)), "{typed}");
+        }
+        for typed in [
+            "7", " 30 ", "1.5", "1e3", "07:00:00", "3M", "3m", "3 M", "1d 3m", "3mo", "3 months", "1y", "P3M",
+        ] {
+            assert!(parse_age(typed).is_err(), "{typed}");
         }
     }
 

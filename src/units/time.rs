@@ -44,6 +44,16 @@ impl Time {
         self.0.duration_since(earlier.0).try_into().unwrap_or_default()
     }
 
+    /// Negative if `other` is later.
+    pub fn milliseconds_after(self, other: Self) -> i64 {
+        self.0.as_millisecond() - other.0.as_millisecond()
+    }
+
+    pub fn shifted(self, milliseconds: i64) -> Self {
+        let amount = Duration::from_millis(milliseconds.unsigned_abs());
+        if milliseconds < 0 { self - amount } else { self + amount }
+    }
+
     pub fn unix_nanoseconds(self) -> i64 {
         self.0.as_nanosecond() as i64
     }

@@ -28,6 +28,8 @@ fn a_swapped_backend_keeps_its_size_and_looking_leaves_it_in_swap() {
     recorder.wait_for("a ledger", |report| {
         report.backend(pid)["ledger"]["retained_bytes"].as_u64().filter(|bytes| *bytes > 100 * MB)
     });
+    // An idle backend wakes by itself to flush its statistics, and that would bring pages back.
+    kill(pid, Signal::SIGSTOP);
     cgroup.set("memory.high", 20 * MB);
     let swapped = || proc_bytes(pid, "status", "VmSwap");
     wait_for("swapping", || (swapped() > 100 * MB).then_some(()));
@@ -48,6 +50,7 @@ fn a_swapped_backend_keeps_its_size_and_looking_leaves_it_in_swap() {
     assert!(
         recorder.finish().backend(pid)["ledger"].number("retained_bytes") > 100 * MB && swapped() == before
     );
+    kill(pid, Signal::SIGCONT);
 }
 
 #[test]
@@ -82,9 +85,10 @@ fn page_cache_raises_no_alarm_and_real_growth_does() {
         report["findings"]
     );
 
-    let (recorder, mut session) = (cluster.record(&[]), cluster.session());
-    session.send("DO $$ DECLARE held text[]; line text := repeat('x', 12000); BEGIN FOR i IN 1..13500 LOOP
-        held[i] := line; IF i > 11000 AND i % 100 = 0 THEN PERFORM pg_sleep(0.5); END IF; END LOOP; PERFORM pg_sleep(3600); END $$");
+    let (recorder, mut session, mut innocent) = (cluster.record(&[]), cluster.session(), cluster.session());
+    cluster.hold(&mut innocent, 3);
+    session.send("DO $$ DECLARE held text[]; line text := repeat('x', 12000); BEGIN FOR i IN 1..13000 LOOP
+        held[i] := line; IF i > 10500 AND i % 100 = 0 THEN PERFORM pg_sleep(0.5); END IF; END LOOP; PERFORM pg_sleep(3600); END $$");
     let forecast = recorder.wait_for("a forecast", |report| {
         report
             .finding("near-limit")
@@ -96,6 +100,7 @@ fn page_cache_raises_no_alarm_and_real_growth_does() {
         (first.text("id"), first.text("severity"), &forecast.finding("near-limit").unwrap()["pids"][0]),
         ("function-variables", "critical", &session.pid.into())
     );
+    assert_eq!(first["sql"], format!("SELECT pg_cancel_backend({});", session.pid));
     cluster.sql(first.text("sql"));
     assert!(session.receive().unwrap_err().contains("canceling statement"));
 }
@@ -195,9 +200,7 @@ const SECCOMP: &str = "#include <linux/filter.h>\n#include <linux/seccomp.h>\n#i
 #[test]
 fn a_container_with_a_seccomp_filter_is_traced_from_the_host() {
     let (cgroup, cluster) = (Cgroup::new("container", 120), Cluster::create(&Postgres::usual(), &[]));
-    let (source, filter) = (cluster.path("filter.c"), cluster.path("filter"));
-    fs::write(&source, SECCOMP).unwrap();
-    run(Command::new("cc").arg("-o").args([&filter, &source]));
+    let filter = cluster.compile("filter", SECCOMP, &[]);
     let wrapper = format!(
         r#"{}; exec unshare --pid --fork --kill-child --mount-proc --cgroup {} "$@""#,
         cgroup.enter(),
@@ -232,7 +235,7 @@ fn a_container_with_a_seccomp_filter_is_traced_from_the_host() {
 }
 
 #[test]
-fn a_full_disk_is_reported_and_recording_resumes() {
+fn a_full_disk_is_reported_and_loses_nothing_once_it_has_room() {
     only_in_a_guest();
     let cluster = Cluster::start(&[]);
     shell("mkdir /run/small; mount -t tmpfs -o size=1M small /run/small");
@@ -241,12 +244,11 @@ fn a_full_disk_is_reported_and_recording_resumes() {
             Recorder::start(&mut cluster.tool(&["record", "--interval", "50ms", "-o", name]), name.as_ref());
         shell("cat /dev/zero >/run/small/filler || true");
         assert!(recorder.running.next_line().contains("No space left on device"));
+        cluster.sql(&hold_array(10, "NULL"));
         fs::remove_file("/run/small/filler").unwrap();
         assert!(recorder.running.next_line().contains("again"));
-        cluster.sql(&hold_array(10, "NULL"));
-        recorder.wait_for("the statement", |report| report.list("statements").first().map(drop));
-        kill(recorder.running.pid(), Signal::SIGINT);
-        assert!(recorder.running.next_line().contains("could not be written"));
+        let report = recorder.finish();
+        assert!(report.statement("held").is_object() && report.list("damaged_after").is_empty());
         fs::remove_file(name).unwrap();
     }
 }

@@ -1,5 +1,6 @@
 //! Tests that take a machine's memory away. scripts/test runs them in QEMU, one at a time.
 
+mod clock;
 mod kills;
 mod limits;
 #[path = "../support/mod.rs"]

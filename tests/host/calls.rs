@@ -1,17 +1,16 @@
 //! Call tracing.
 
-use std::{fs, os::unix::fs::FileExt, process::Command};
+use std::{cell::RefCell, collections::BTreeMap, fs, os::unix::fs::FileExt};
+
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed, TestRunner},
+};
 
 use crate::support::*;
 
 /// Makes a known number of each call.
 const WORKLOAD: &str = r#"
-#include "postgres.h"
-#include "fmgr.h"
-#include "utils/memutils.h"
-PG_MODULE_MAGIC;
-PG_FUNCTION_INFO_V1(known_calls);
-Datum known_calls(PG_FUNCTION_ARGS) {
     MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "known", ALLOCSET_DEFAULT_SIZES);
     MemoryContext before = MemoryContextSwitchTo(context);
     for (int i = 0; i < PG_GETARG_INT32(0); i++) {
@@ -26,25 +25,12 @@ Datum known_calls(PG_FUNCTION_ARGS) {
         MemoryContextReset(context);
     }
     MemoryContextSwitchTo(before);
-    PG_RETURN_VOID();
-}"#;
+"#;
 
 fn with_workload(postgres: &Postgres) -> (Cluster, Session) {
     let cluster = Cluster::start_with(postgres, &[]);
-    let (source, library) = (cluster.path("known.c"), cluster.path("known.so"));
-    fs::write(&source, WORKLOAD).unwrap();
-    fs::write(cluster.path("xlocale.h"), "").unwrap();
-    let headers = run(Command::new(postgres.bin.join("pg_config")).arg("--includedir-server"));
-    run(Command::new("cc")
-        .args(["-shared", "-fPIC", "-fno-builtin", "-w", "-I", headers.trim(), "-I"])
-        .arg(cluster.home.path())
-        .arg("-o")
-        .args([&library, &source]));
+    cluster.c_function("known_calls", "int, bool", WORKLOAD);
     let mut session = cluster.session();
-    session.sql(&format!(
-        "CREATE FUNCTION known_calls(int, bool) RETURNS void LANGUAGE c AS '{}'",
-        library.display()
-    ));
     // Within a transaction, no statistics are flushed between statements.
     session.sql("BEGIN; SELECT known_calls(1, false); SELECT known_calls(1, false)");
     (cluster, session)
@@ -107,6 +93,96 @@ fn call_counts_equal_a_known_workloads_on_every_major() {
             (500 * 1234, 500 * 1234)
         );
         assert_eq!(leaky["stacks"][0].list("frames").last().unwrap(), "malloc");
+    }
+}
+
+#[test]
+fn every_one_of_many_leaked_blocks_is_outstanding() {
+    let cluster = Cluster::start(&[]);
+    cluster.c_function("leak", "", "free(malloc(4000)); malloc(500);");
+    let mut session = cluster.session();
+    session.sql("BEGIN; SELECT count(leak()) FROM generate_series(1, 2)");
+    let trace = trace_calls(session.pid, "malloc", || {
+        drop(session.sql("SELECT count(leak()) FROM generate_series(1, 10000)"))
+    });
+    assert_eq!(outstanding(&trace), 5_000_000);
+}
+
+/// Takes steps of three numbers: a call, a slot and a size. What the slots held before is forgotten.
+const REPLAY: &str = r#"
+    static void *slots[4096];
+    ArrayType *array = PG_GETARG_ARRAYTYPE_P(0);
+    int *step = (int *) ARR_DATA_PTR(array), *end = step + ARR_DIMS(array)[0];
+    memset(slots, 0, sizeof(slots));
+    for (; step < end; step += 3) {
+        void **slot = &slots[step[1]];
+        switch (step[0]) {
+        case 0: *slot = malloc(step[2]); break;
+        case 1: *slot = calloc(step[2], 1); break;
+        case 2: posix_memalign(slot, 64, step[2]); break;
+        case 3: *slot = realloc(*slot, step[2]); break;
+        case 4: if (malloc(1UL << 60) || realloc(*slot, 1UL << 60)) abort(); break;
+        default: free(*slot); *slot = NULL;
+        }
+    }
+"#;
+
+/// What `REPLAY` leaves allocated.
+fn outstanding_by_model(steps: &[(u32, u32, u64)]) -> u64 {
+    let (mut slots, mut leaked) = (BTreeMap::new(), 0);
+    for (call, slot, size) in steps {
+        match call {
+            0..=2 => leaked += slots.insert(slot, *size).unwrap_or(0),
+            3 => drop(slots.insert(slot, *size)),
+            4 => {}
+            _ => drop(slots.remove(slot)),
+        }
+    }
+    leaked + slots.values().sum::<u64>()
+}
+
+#[test]
+fn what_is_outstanding_equals_a_models_after_any_calls() {
+    let cluster = Cluster::start(&[]);
+    cluster.c_function("replay", "int[]", REPLAY);
+    let session = RefCell::new(cluster.session());
+    let sizes = prop_oneof![1 => Just(0), 20 => 1..600u64, 5 => 600..9000u64, 1 => 130_000..300_000u64];
+    let steps = prop::sample::select(vec![2, 40, 4096u32])
+        .prop_flat_map(move |slots| prop::collection::vec((0..8u32, 0..slots, sizes.clone()), 1..8000));
+    let config = Config {
+        cases: 12,
+        rng_seed: RngSeed::Fixed(11),
+        failure_persistence: None,
+        max_shrink_iters: 20,
+        ..Config::default()
+    };
+    let outcome = TestRunner::new(config).run(&steps, |steps| {
+        let numbers = Vec::from_iter(steps.iter().map(|(call, slot, size)| format!("{call},{slot},{size}")));
+        let mut session = session.borrow_mut();
+        let trace = trace_calls(session.pid, "malloc", || {
+            drop(session.sql(&format!("SELECT replay('{{{}}}')", numbers.join(","))))
+        });
+        let called_by_it = |stack: &&Value| {
+            stack.list("frames").iter().rev().nth(1).is_some_and(|caller| caller == "replay")
+        };
+        let traced =
+            trace.list("stacks").iter().filter(called_by_it).map(|stack| stack.number("outstanding_bytes"));
+        prop_assert_eq!(traced.sum::<u64>(), outstanding_by_model(&steps));
+        Ok(())
+    });
+    assert!(outcome.is_ok(), "{:.300}", outcome.unwrap_err().to_string());
+}
+
+#[test]
+fn the_screen_does_not_probe_the_postmaster() {
+    let cluster = Cluster::start(&[]);
+    let mut live = Terminal::open(&cluster.tool(&["--interval", "100ms"]), 160, 24);
+    live.wait_for("q quit").press("/postmaster\r");
+    for (key, file) in [("a", "libc.so.6"), ("A", "/postgres")] {
+        live.settled();
+        live.press(key).wait_for("is the postmaster");
+        let session = cluster.session();
+        assert!(!has_breakpoints(cluster.pid, file) && !has_breakpoints(session.pid, file));
     }
 }
 

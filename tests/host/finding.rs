@@ -1,32 +1,13 @@
-//! Finding the cluster, and keeping up with it. Whatever searches runs in a PID namespace of its own,
-//! where it can see no other test's server.
+//! Finding the cluster, and keeping up with it.
 
 use std::{fs, os::unix::process::CommandExt, process::Command};
 
+use nix::sys::{
+    ptrace,
+    wait::{WaitPidFlag, waitpid},
+};
+
 use crate::support::*;
-
-/// pgmemtrace, inside the namespaces of the process `pid`.
-pub fn inside(pid: u32, arguments: &[&str]) -> Command {
-    let mut command = Command::new("nsenter");
-    command.args(["--pid", "--mount", "--target", &pid.to_string()]).arg(binary()).args(arguments);
-    command
-}
-
-/// A PID namespace with nothing in it, and the pid of its first process.
-pub fn empty_namespace() -> (Guard, u32) {
-    let guard = Guard::spawn(Command::new("bash").args(["-c", CONTAINER, "-", "sleep", "3600"]));
-    let first = wait_for("the namespace", || {
-        children(guard.0.id())
-            .pop()
-            .filter(|pid| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap() == "sleep\n")
-    });
-    (guard, first)
-}
-
-pub fn cluster_within(first: u32, settings: &[&str]) -> Cluster {
-    let wrapper = format!(r#"exec nsenter --pid --mount --target {first} "$@" # --fork"#);
-    Cluster::create(&Postgres::usual(), settings).wrapped(&wrapper)
-}
 
 #[test]
 fn each_way_of_naming_a_cluster_finds_it_or_says_what_to_do() {
@@ -191,8 +172,7 @@ fn a_reused_pid_is_another_backend() {
     let second = cluster.session();
     assert_eq!(second.pid, pid);
 
-    kill(children(recorder.running.pid())[0], Signal::SIGTERM);
-    recorder.running.output();
+    recorder.running.stop_inside();
     let report = report(&path);
     let peaks: Vec<u64> = report
         .list("backends")
@@ -220,4 +200,117 @@ fn doctor_says_what_a_kernel_without_btf_needs() {
         !output.status.success() && String::from_utf8_lossy(&output.stdout).contains("CONFIG_DEBUG_INFO_BTF"),
         "{output:?}"
     );
+}
+
+fn has_backend(report: &Value, pid: u32) -> Option<()> {
+    report.list("backends").iter().any(|backend| backend["pid"] == pid).then_some(())
+}
+
+#[test]
+fn a_data_directory_that_is_replaced_is_followed_however_the_cluster_was_named() {
+    let mut cluster = Cluster::start(&[]);
+    let (by_pid, pid) = (cluster.path("by-pid.jsonl"), cluster.pid.to_string());
+    let mut recorders = [
+        cluster.record(&["--interval", "200ms"]),
+        Recorder::start(
+            pgmemtrace(["record", "--interval", "200ms", "--pid", &pid, "-o"]).arg(&by_pid),
+            &by_pid,
+        ),
+    ];
+    for old in ["first", "second"] {
+        cluster.stop(Signal::SIGINT);
+        // The old one stays, so that its inode is not used again.
+        fs::rename(&cluster.data, cluster.path(old)).unwrap();
+        pause(300);
+        run(Command::new("cp").arg("-a").arg(cluster.path(old)).arg(&cluster.data));
+        cluster.launch();
+        let session = cluster.session();
+        for recorder in &mut recorders {
+            recorder.wait_for("the new cluster", |report| has_backend(report, session.pid));
+            recorder.running.wait_for_line("exited");
+            recorder.running.wait_for_line(&format!("Attached to postmaster {}", cluster.pid));
+        }
+    }
+}
+
+#[test]
+fn a_failed_attach_is_reported_and_tried_again() {
+    let mut cluster = Cluster::create(&Postgres::usual(), &[]).on_own_binary("postgres").started();
+    let mut recorder = cluster.record(&["--interval", "200ms"]);
+    let whole = fs::read(&cluster.binary).unwrap();
+    // Without its table of sections a binary still runs, and its symbols cannot be found.
+    let without_sections = [&whole[..60], &[0; 4], &whole[64..]].concat();
+    cluster.stop(Signal::SIGINT);
+    fs::write(&cluster.binary, without_sections).unwrap();
+    cluster.launch();
+    assert!(recorder.running.wait_for_line("Cannot attach").contains("no table of sections"));
+    let shown = run(pgmemtrace(["replay"]).arg(&recorder.path));
+    assert!(shown.contains("Cannot attach") && !shown.contains("is down"), "{shown}");
+
+    cluster.stop(Signal::SIGINT);
+    fs::write(&cluster.binary, whole).unwrap();
+    cluster.launch();
+    let session = cluster.session();
+    recorder.wait_for("the cluster", |report| has_backend(report, session.pid));
+    assert!(recorder.finish()["cluster"]["unreadable"].is_null());
+}
+
+#[test]
+fn a_blocked_inspector_is_reported_and_replaced() {
+    let cluster = Cluster::start(&[]);
+    let mut recorder = cluster.record(&["--interval", "10ms"]);
+    let threads = procfs::process::Process::new(recorder.running.pid() as i32).unwrap().tasks().unwrap();
+    let inspector = threads.flatten().find(|thread| thread.stat().unwrap().comm == "inspector").unwrap();
+    let id = nix::unistd::Pid::from_raw(inspector.tid);
+    // Held as it opens a file, which is where a file system that hangs would hold it.
+    ptrace::seize(id, ptrace::Options::PTRACE_O_TRACESYSGOOD).and_then(|()| ptrace::interrupt(id)).unwrap();
+    let call = format!("/proc/{}/task/{id}/syscall", recorder.running.pid());
+    loop {
+        waitpid(id, Some(WaitPidFlag::__WALL)).unwrap();
+        if fs::read_to_string(&call).unwrap().starts_with(&format!("{} ", libc::SYS_openat)) {
+            break;
+        }
+        ptrace::syscall(id, None).unwrap();
+    }
+    recorder.running.wait_for_line("is blocked");
+
+    let mut session = cluster.session();
+    session.sql(&retain(40));
+    recorder.wait_for("a ledger", |report| {
+        has_backend(report, session.pid)?;
+        report.backend(session.pid)["ledger"]["retained_bytes"].as_u64().filter(|bytes| *bytes > 35 * MB)
+    });
+    ptrace::detach(id, None).unwrap();
+    recorder.finish();
+}
+
+#[test]
+fn verbose_logs_each_step_of_attaching_and_names_the_check_that_failed() {
+    let cluster = Cluster::create(&Postgres::usual(), &[]).on_own_binary("postgres");
+    // As in a fork that has renamed the root of its contexts.
+    let mut bytes = fs::read(&cluster.binary).unwrap();
+    let name = memchr::memmem::rfind(&bytes, b"TopMemoryContext\0").unwrap();
+    bytes[name] = b'P';
+    fs::write(&cluster.binary, bytes).unwrap();
+    let cluster = cluster.started();
+    let log = |before: &[&str], after: &[&str]| {
+        let output =
+            pgmemtrace(before).args(["snapshot", "-D"]).arg(&cluster.data).args(after).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    assert_eq!(log(&[], &[]), "");
+    for log in [log(&["--verbose"], &[]), log(&[], &["--verbose"])] {
+        for step in [
+            "loading the hooks",
+            "is read with the layout of",
+            "found its status entries",
+            "which is glibc",
+            "failed check: the root is TopMemoryContext",
+            "attached",
+        ] {
+            assert!(log.contains(step), "{step}: {log}");
+        }
+    }
+    assert!(refusal(&mut pgmemtrace(["--interval", "5s", "snapshot"])).contains("--interval comes before"));
 }

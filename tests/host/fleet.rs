@@ -6,22 +6,10 @@ use std::{
     process::{Command, Stdio},
 };
 
-use crate::{
-    finding::{cluster_within, empty_namespace, inside},
-    support::*,
-};
+use crate::support::*;
 
 fn packaging(name: &str) -> String {
     format!("{}/packaging/{name}", env!("CARGO_MANIFEST_DIR"))
-}
-
-fn get(url: &str, query: Option<&str>) -> Option<String> {
-    let mut curl = Command::new("curl");
-    curl.args(["-sfG", "--noproxy", "*", url])
-        .args(query.iter().flat_map(|query| ["--data-urlencode".to_owned(), format!("query={query}")]));
-    Some(curl.output().unwrap())
-        .filter(|output| output.status.success())
-        .map(|output| String::from_utf8(output.stdout).unwrap())
 }
 
 #[test]
@@ -33,7 +21,7 @@ fn every_cluster_is_recorded_and_prometheus_scrapes_them() {
         inside(first, &["record", "--all", "--listen", "0", "--dir"]).arg(&directory),
         "recording",
     );
-    let address = recorder.first_line.split("http://").nth(1).unwrap().split('/').next().unwrap().to_owned();
+    let address = recorder.address();
     assert!(address.starts_with("127.0.0.1:"));
     let two = cluster_within(first, &[]).started();
     let mut session = two.session();
@@ -74,8 +62,7 @@ fn every_cluster_is_recorded_and_prometheus_scrapes_them() {
     assert!(exposition.ends_with("# EOF\n") && !exposition.contains("held") && !exposition.contains("pid="));
     assert_eq!(get(&format!("http://{address}/"), None), None);
 
-    kill(children(recorder.pid())[0], Signal::SIGTERM);
-    recorder.output();
+    recorder.stop_inside();
     let clusters: Vec<_> = fs::read_dir(&directory)
         .unwrap()
         .map(|entry| report(&entry.unwrap().path())["cluster"].text("data_directory").to_owned())

@@ -60,6 +60,32 @@ fn a_statement_that_runs_back_to_back_is_not_always_walked_and_a_spike_after_it_
 }
 
 #[test]
+fn every_run_is_counted_however_many_there_are_in_a_tick() {
+    // So that each run maps its memory anew.
+    let cluster = Cluster::create(&Postgres::usual(), &[])
+        .wrapped(r#"MALLOC_MMAP_THRESHOLD_=131072 exec "$@""#)
+        .started();
+    let (mut session, recorder) = (cluster.session(), cluster.record(&["--interval", "1h"]));
+    let grow = |name: &str| format!("SELECT length(repeat(version(), 30000)) AS {name};");
+    session.sql(&grow("repeated").repeat(1000));
+    session.sql(&String::from_iter(
+        (0..400).map(|number| grow(&format!("once{number}")).replace("30000", "25000")),
+    ));
+    let path = recorder.stop();
+
+    let text = run(pgmemtrace(["report"]).arg(&path));
+    let mut rows = text.lines().skip_while(|line| !line.contains(" RUNS "));
+    let row = rows.find(|line| line.contains("SELECT length")).unwrap();
+    assert!(row.contains(" 1000 "), "{text}");
+    let report = report(&path);
+    let runs: u64 = report.list("statement_groups").iter().map(|group| group.number("runs")).sum();
+    assert_eq!(
+        (runs, report.list("statements").len() as u64 + report["left_out"].number("statements")),
+        (1400, 1400)
+    );
+}
+
+#[test]
 fn a_statement_that_only_refills_retained_memory_is_seen() {
     let cluster = Cluster::start(&[]);
     let mut session = cluster.session();

@@ -257,6 +257,41 @@ fn other_allocators_are_named_and_estimated() {
 }
 
 #[test]
+fn a_leak_is_not_cleared_where_the_allocators_books_cannot_be_read() {
+    for (library, name) in [
+        ("libjemalloc.so.2", "jemalloc"),
+        ("libtcmalloc_minimal.so.4", "tcmalloc"),
+        ("libjemalloc.so.2", "an unknown allocator"),
+    ] {
+        let cluster = Cluster::create(&Postgres::usual(), &[]);
+        let copy = cluster.path(if library.contains(name) { library } else { "libhomemade.so" });
+        shell(&format!("cp /usr/lib/*-linux-gnu/{library} {}", copy.display()));
+        let cluster = cluster.wrapped(&format!(r#"exec env LD_PRELOAD={} "$@""#, copy.display())).started();
+        cluster.c_function("leak", "", "for (int i = 0; i < 1000; i++) memset(malloc(1000), 1, 1000);");
+        let (mut session, recorder) = (cluster.session(), cluster.record(&["--interval", "200ms"]));
+        let report = recorder.wait_for("the leak", |report| {
+            session.sql("SELECT leak()");
+            (report.finding("slow-leak").is_some() && report.finding("retained-or-leaked").is_some())
+                .then(|| report.clone())
+        });
+        assert_eq!(report["cluster"]["allocator"], name);
+        assert_eq!(report.finding("slow-leak").unwrap()["pids"][0], session.pid);
+        let findings = report["findings"].to_string();
+        assert!(!findings.contains("no leak") && !findings.contains("freed by PostgreSQL"), "{findings}");
+        let ledger = &report["cluster"]["ledger"];
+        assert!(
+            ledger["retained_bytes"] == 0 && ledger.number("retained_or_other_bytes") > 16 * MB,
+            "{ledger}"
+        );
+
+        // The remedy's way of telling which it is.
+        let trace = trace_calls(session.pid, "malloc", || drop(session.sql("SELECT leak()")));
+        assert!(trace["stacks"][0].list("frames").contains(&"leak".into()), "{name}: {trace:#}");
+        assert_eq!(trace["stacks"][0]["outstanding_bytes"], 1_000_000, "{name}");
+    }
+}
+
+#[test]
 fn every_arena_of_a_threaded_backend_is_counted() {
     let cluster = Cluster::start(&[]);
     let source = "#include <pthread.h>\n#include <stdlib.h>\n#include <string.h>\n#include <unistd.h>

@@ -1,5 +1,6 @@
 //! Tests against real PostgreSQL and real BPF. The truth comes from /proc, SQL or gdb.
 
+mod archive;
 mod calls;
 mod experiments;
 mod finding;
@@ -7,8 +8,11 @@ mod fleet;
 mod growth;
 mod incidents;
 mod ledger;
+mod outputs;
 mod recordings;
 mod screen;
+mod secrets;
 mod sessions;
 #[path = "../support/mod.rs"]
 mod support;
+mod trust;

@@ -1,11 +1,8 @@
 //! Recordings as they are written, cut short, passed on and damaged.
 
-use std::{fs, path::Path};
+use std::fs;
 
 use crate::support::*;
-
-/// It was made by the first release, and every later one has to open it whole.
-const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/version-1.jsonl.zst");
 
 /// The report on what `script` makes of the fixture, which it has as `$whole` and, decompressed, as `plain`.
 fn after(script: &str) -> Result<Value, String> {
@@ -115,8 +112,9 @@ fn a_killed_recorder_leaves_all_that_it_had_seen_and_no_file_is_replaced() {
     for name in ["killed.jsonl", "killed.jsonl.zst"] {
         let (path, mut session) = (cluster.path(name), cluster.session());
         let recorder = Recorder::start(cluster.tool(&["record", "-o"]).arg(&path), &path);
-        session.sql("SELECT 77");
-        let has_it = |report: &Value| (report.backend(session.pid)["query"] == "SELECT 77;").then_some(());
+        session.sql("SELECT 1 AS marker");
+        let has_it =
+            |report: &Value| (report.backend(session.pid)["query"] == "SELECT ? AS marker;").then_some(());
         recorder.wait_for("the statement, in a file that is still being written", has_it);
         kill(recorder.running.pid(), Signal::SIGKILL);
         drop(recorder);
@@ -149,74 +147,15 @@ fn a_recording_goes_through_a_pipe_and_ends_with_its_reader() {
     assert!(refusal(&mut cluster.tool(&["record", "-o", "."])).contains("is a directory"));
 }
 
-fn names_in(directory: &Path) -> Vec<String> {
-    let mut names: Vec<String> = fs::read_dir(directory)
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
-        .collect();
-    names.sort();
-    names
-}
-
 #[test]
-fn a_directory_rotates_reads_as_one_and_loses_only_its_own_old_files() {
-    let cluster = Cluster::start(&[]);
-    let directory = cluster.path("archive");
-    fs::create_dir(&directory).unwrap();
-    let (own, impostor) =
-        ("recording-20200101T000000.000Z.jsonl.zst", "recording-20200102T000000.000Z.jsonl.zst");
+fn a_key_frame_that_counts_no_runs_is_shown() {
+    let scratch = tempfile::tempdir().unwrap();
+    let path = scratch.path().join("no-runs.jsonl");
+    let spilled = "if .past then .past.statements[] |= (.runs = 0 | .work.temp_bytes = 100000000) else . end";
     shell(&format!(
-        "cd {}; cp {VERSION_1} {own}; echo notes | tee notes.txt >{impostor}; touch -d 2020-01-03 *",
-        directory.display()
+        "zstd -dc {VERSION_1} | tac | sed '/^{{\"pgmemtrace\"/q' | tac | jq -c '{spilled}' >{}",
+        path.display()
     ));
-    let recorder = Recorder::start(
-        cluster.tool(&["record", "--interval", "100ms", "--keep", "1min", "--dir"]).arg(&directory),
-        &directory,
-    );
-    assert!(
-        refusal(cluster.tool(&["record", "--dir"]).arg(&directory))
-            .contains("another pgmemtrace is recording")
-    );
-    for megabytes in [20, 30] {
-        let files = names_in(&directory).len();
-        cluster.sql(&hold_array(megabytes, "NULL"));
-        wait_for("another file", || (names_in(&directory).len() > files).then_some(()));
-    }
-    let report = recorder.finish();
-    let names = names_in(&directory);
-    assert!(
-        !names.contains(&own.to_owned())
-            && names.contains(&impostor.to_owned())
-            && names.contains(&"notes.txt".to_owned()),
-        "{names:?}"
-    );
-    assert_eq!(
-        report.list("statements").iter().filter(|statement| statement.text("query").contains("held")).count(),
-        2
-    );
-    assert_eq!(report.list("backends").iter().filter(|backend| backend["kind"] == "checkpointer").count(), 1);
-}
-
-#[test]
-fn thinning_keeps_peaks_and_deaths() {
-    let cluster = Cluster::start(&[]);
-    let directory = cluster.path("archive");
-    let plain = zstd::decode_all(fs::File::open(VERSION_1).unwrap()).unwrap();
-    fs::create_dir(&directory).unwrap();
-    let (whole, thinned) = (
-        directory.join("recording-20200101T000000.000Z.jsonl.zst"),
-        directory.join("recording-20200101T000000.000Z.thin.jsonl.zst"),
-    );
-    fs::write(&whole, &plain).unwrap();
-    run(cluster
-        .tool(&["record", "--duration", "100ms", "--max-size", &(plain.len() / 2).to_string(), "--dir"])
-        .arg(&directory));
-
-    let (before, after) = (report(VERSION_1.as_ref()), report(&thinned));
-    assert!(!whole.exists());
-    let lines = |bytes: &[u8]| bytes.iter().filter(|byte| **byte == b'\n').count();
-    assert!(lines(&zstd::decode_all(fs::File::open(&thinned).unwrap()).unwrap()) < lines(&plain));
-    for kept in ["/cluster/peak", "/cluster/ledger", "/deaths", "/statements/0", "/events", "/at"] {
-        assert_eq!(after.pointer(kept), before.pointer(kept), "{kept}");
-    }
+    let mut replay = Terminal::open(pgmemtrace(["replay"]).arg(&path), 200, 100);
+    replay.wait_for("q quit").press("7").wait_for("to temporary files, in 0 runs");
 }

@@ -56,15 +56,10 @@ fn it_pauses_rewinds_traces_and_saves_while_live() {
     session.sql(&retain(20));
     let mut live = Terminal::open(&cluster.tool(&["--interval", "200ms"]), 80, 24);
     live.wait_for("DO $$").press(" ").wait_for("paused");
-    session.sql("SELECT 4242");
+    session.sql("SELECT 1 c4242");
     pause(600);
     assert!(!live.settled().contains("4242"));
-    live.press(" ")
-        .wait_for("SELECT 4242")
-        .press(&"T".repeat(60))
-        .wait_for("DO $$")
-        .press(" ")
-        .wait_for("live");
+    live.press(" ").wait_for("c4242").press(&"T".repeat(60)).wait_for("DO $$").press(" ").wait_for("live");
     live.press("a")
         .wait_for(&format!("Every malloc call in backend {}", session.pid))
         .press("a")
@@ -78,7 +73,7 @@ fn it_pauses_rewinds_traces_and_saves_while_live() {
         .find(|path| path.extension().is_some_and(|end| end == "zst"))
         .unwrap();
     assert!(String::from_utf8_lossy(&live.bytes).contains(saved.to_str().unwrap()));
-    assert_eq!(report(&saved).backend(session.pid)["query"], "SELECT 4242;");
+    assert_eq!(report(&saved).backend(session.pid)["query"], "SELECT ? c4242;");
 }
 
 #[test]
@@ -130,7 +125,7 @@ fn wide_foreign_and_huge_text_leaves_every_output_whole() {
     latin.receive().unwrap();
     let path = recorder.stop();
 
-    assert_eq!(report(&path).backend(latin.pid)["query"], "SELECT 1 AS \"caf\u{fffd}\";");
+    assert_eq!(report(&path).backend(latin.pid)["query"], "SELECT ? AS \"caf\u{fffd}\";");
     let mut replay = Terminal::open(pgmemtrace(["replay"]).arg(&path), 80, 24);
     let screen = replay.wait_for("q quit").settled();
     let private_ends = |line: &str| unicode_width::UnicodeWidthStr::width(line.split(" MB").next().unwrap());
@@ -199,9 +194,34 @@ fn the_demo_shows_its_incidents_and_cleans_up() {
 }
 
 #[test]
+fn a_group_counts_inherited_pages_once() {
+    let cluster = Cluster::start(&[]);
+    let _idle = cluster.idle_connections(40, "SELECT 1");
+    let pids = cluster.sql("SELECT pid FROM pg_stat_activity WHERE application_name = 'pgbench'");
+    let pids = Vec::from_iter(pids.lines().map(|pid| pid.parse::<u32>().unwrap()));
+    let recorder = cluster.record(&["--interval", "200ms"]);
+    let inspected = recorder.wait_for("every ledger", |report| {
+        pids.iter().all(|pid| report.backend(*pid)["ledger"].is_object()).then(|| report.clone())
+    });
+    let mut replay = Terminal::open(pgmemtrace(["replay"]).arg(recorder.stop()), 100, 24);
+    let screen = replay.wait_for("q quit").press("/pgbench\rg").settled();
+    let row = screen.lines().find(|line| line.starts_with('▶')).unwrap();
+    let shown: f64 = row.split(" MB").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+
+    let own = |pid: u32| {
+        let maps = procfs::process::Process::new(pid as i32).unwrap().smaps().unwrap();
+        let private = maps.iter().filter(|map| map.perms.contains(procfs::process::MMPermissions::PRIVATE));
+        private.map(|map| map.extension.map["Private_Dirty"]).sum::<u64>()
+    };
+    let (truth, postmaster) =
+        (pids.iter().map(|pid| own(*pid)).sum::<u64>(), proc_bytes(cluster.pid, "status", "RssAnon"));
+    assert_near(&screen, (shown * MB as f64) as u64, truth, postmaster + MB);
+    assert_near("own", inspected.backend(pids[0]).number("own_bytes"), own(pids[0]), MB / 8);
+}
+
+#[test]
 fn without_colour_the_selection_still_shows() {
-    let recording = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/version-1.jsonl.zst");
-    let mut replay = Terminal::open(pgmemtrace(["replay", recording]).env("NO_COLOR", "1"), 80, 24);
+    let mut replay = Terminal::open(pgmemtrace(["replay", VERSION_1]).env("NO_COLOR", "1"), 80, 24);
     replay.wait_for("q quit");
     let cells = || {
         (0..24)

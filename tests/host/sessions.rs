@@ -30,7 +30,7 @@ fn figures_and_identity_agree_with_proc_and_pg_stat_activity() {
         let query_id = if postgres.major >= 14 { "query_id" } else { "NULL" };
         let truth = cluster.sql(&format!(
             "SELECT json_agg(a) FROM (SELECT pid, backend_type AS kind, usename AS user, datname AS database, state, leader_pid,
-               application_name AS application, nullif(query, '') AS query, {query_id} AS query_id
+               application_name AS application, regexp_replace(nullif(query, ''), '\\m\\d+', '?', 'g') AS query, {query_id} AS query_id
              FROM pg_stat_activity WHERE pid <> pg_backend_pid() AND backend_type <> 'autovacuum worker') a"
         ));
         let truth: Vec<serde_json::Map<String, Value>> = serde_json::from_str(&truth).unwrap();
@@ -91,7 +91,7 @@ fn assert_short_connections_are_recorded(interval: &str) {
             .all(|backend| backend["user"] == "postgres" && backend.number("peak_private_bytes") > MB)
     );
     // Before 15, the next connection may take a status entry over before the last is seen to exit.
-    let with_statement = backends.iter().filter(|backend| backend["query"] == "SELECT 41 + 1").count();
+    let with_statement = backends.iter().filter(|backend| backend["query"] == "SELECT ? + ?").count();
     assert!(with_statement >= if cluster.postgres.major >= 15 { 500 } else { 250 }, "{with_statement}");
 }
 
@@ -129,10 +129,7 @@ fn no_secret_or_control_sequence_gets_out_unless_literals_are_asked_for() {
     let recording = zstd::decode_all(fs::File::open(recorder.stop()).unwrap()).unwrap();
     assert_eq!(snapshot.backend(sessions[0].pid)["query"], "CREATE ROLE r PASSWORD '?';");
     assert!(
-        snapshot
-            .backend(sessions[2].pid)
-            .text("query")
-            .contains("line text := repeat('?', 12000); BEGIN FOR")
+        snapshot.backend(sessions[2].pid).text("query").contains("line text := repeat('?', ?); BEGIN FOR")
     );
     assert!(
         snapshot

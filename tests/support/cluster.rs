@@ -220,6 +220,32 @@ impl Cluster {
         self.home.path().join(name)
     }
 
+    /// Builds C against this server's headers, into `path(name)`.
+    pub fn compile(&self, name: &str, source: &str, options: &[&str]) -> PathBuf {
+        let (file, built) = (self.path(&format!("{name}.c")), self.path(name));
+        fs::write(&file, source).unwrap();
+        fs::write(self.path("xlocale.h"), "").unwrap();
+        let headers = run(Command::new(self.postgres.bin.join("pg_config")).arg("--includedir-server"));
+        let mut cc = Command::new("cc");
+        cc.args(["-fno-builtin", "-w", "-I", headers.trim(), "-I"]).arg(self.home.path());
+        run(cc.arg("-o").args([&built, &file]).args(options));
+        built
+    }
+
+    /// Creates a C function from its body, and returns its library.
+    pub fn c_function(&self, name: &str, arguments: &str, body: &str) -> PathBuf {
+        let source = format!(
+            "#include \"postgres.h\"\n#include \"fmgr.h\"\n#include \"utils/array.h\"\n#include \"utils/memutils.h\"
+             PG_MODULE_MAGIC; PG_FUNCTION_INFO_V1({name}); Datum {name}(PG_FUNCTION_ARGS) {{ {body} PG_RETURN_VOID(); }}"
+        );
+        let library = self.compile(&format!("{name}.so"), &source, &["-shared", "-fPIC"]);
+        self.sql(&format!(
+            "CREATE FUNCTION {name}({arguments}) RETURNS void LANGUAGE c AS '{}'",
+            library.display()
+        ));
+        library
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.path("log")).unwrap()).into_owned()
     }

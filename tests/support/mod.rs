@@ -2,18 +2,20 @@
 #![allow(dead_code, unused_imports, reason = "each of the three programs uses a part")]
 
 mod cluster;
+mod namespace;
 mod terminal;
 mod tool;
 
 use std::{
     env, fs,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{Child, Command},
     thread,
     time::{Duration, Instant},
 };
 
 pub use cluster::*;
+pub use namespace::*;
 pub use nix::sys::signal::Signal;
 use nix::{sys::signal, unistd::Pid};
 pub use serde_json::Value;
@@ -22,6 +24,8 @@ pub use tool::*;
 
 pub const MB: u64 = 1 << 20;
 pub const NOBODY: u32 = 65534;
+/// It was made by the first release, and every later one has to open it whole.
+pub const VERSION_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/recordings/version-1.jsonl.zst");
 
 /// Where the scripts keep what they download.
 pub fn cache() -> PathBuf {
@@ -72,6 +76,23 @@ pub fn run(command: &mut Command) -> String {
 
 pub fn shell(script: &str) -> String {
     run(Command::new("bash").args(["-ec", script]))
+}
+
+/// The body of a response, if there is one.
+pub fn get(url: &str, query: Option<&str>) -> Option<String> {
+    let mut curl = Command::new("curl");
+    curl.args(["-sfG", "--max-time", "60", "--noproxy", "*", url])
+        .args(query.iter().flat_map(|query| ["--data-urlencode".to_owned(), format!("query={query}")]));
+    Some(curl.output().unwrap())
+        .filter(|output| output.status.success())
+        .map(|output| String::from_utf8(output.stdout).unwrap())
+}
+
+pub fn names_in(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).unwrap();
+    let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    names
 }
 
 /// A child that does not outlive the test.

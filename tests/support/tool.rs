@@ -6,7 +6,7 @@ use std::{
     process::{ChildStderr, Command, Stdio},
 };
 
-use nix::poll::{PollFd, PollFlags, poll};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::*;
 
@@ -75,6 +75,11 @@ impl Cluster {
     }
 }
 
+fn is_readable(pipe: impl AsFd, milliseconds: i32) -> bool {
+    poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], PollTimeout::try_from(milliseconds).unwrap())
+        == Ok(1)
+}
+
 /// A command that runs until it is told to stop.
 pub struct Running {
     pub child: Guard,
@@ -103,9 +108,32 @@ impl Running {
         line
     }
 
+    /// The next line on standard error that has `words`.
+    #[track_caller]
+    pub fn wait_for_line(&mut self, words: &str) -> String {
+        let mut passed = String::new();
+        loop {
+            let has_more = !self.errors.buffer().is_empty() || is_readable(self.errors.get_ref(), 180_000);
+            let line = if has_more { self.next_line() } else { String::new() };
+            if line.contains(words) {
+                return line;
+            }
+            assert!(!line.is_empty(), "no {words:?} in the log:\n{passed}");
+            passed += &line;
+        }
+    }
+
+    /// Where it serves metrics.
+    pub fn address(&self) -> String {
+        self.first_line.split("http://").nth(1).unwrap().split('/').next().unwrap().to_owned()
+    }
+
+    pub fn exit_status(&mut self) -> std::process::ExitStatus {
+        wait_for("the program to exit", || self.child.0.try_wait().unwrap())
+    }
+
     pub fn has_output(&self) -> bool {
-        let output = self.child.0.stdout.as_ref().unwrap();
-        poll(&mut [PollFd::new(output.as_fd(), PollFlags::POLLIN)], 0u8) == Ok(1)
+        is_readable(self.child.0.stdout.as_ref().unwrap(), 0)
     }
 
     /// Waits for it to succeed, and returns its standard output.

@@ -35,7 +35,10 @@ struct Reader<'a, M, F> {
 
 impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
     fn add(&mut self, start: u64, size: u64) -> Result<(), Fault> {
-        Fault::unless((32..ABSURD).contains(&size) && self.total + size <= self.most_bytes)?;
+        Fault::unless(
+            (32..ABSURD).contains(&size) && self.total + size <= self.most_bytes,
+            "blocks are of a size that their context allows",
+        )?;
         self.total += size;
         (self.on_block)(start..start + size);
         Ok(())
@@ -43,7 +46,7 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
 
     /// Adds a block that ends at `end`, with the context's header if they are one allocation.
     fn add_up_to(&mut self, block: u64, free_start: u64, end: u64) -> Result<u64, Fault> {
-        Fault::unless(block < free_start && free_start <= end)?;
+        Fault::unless(block < free_start && free_start <= end, "a block's free space lies within it")?;
         let start = if block.wrapping_sub(self.context) < 512 { self.context } else { block };
         self.add(start, end - start)?;
         Ok(end - free_start)
@@ -60,7 +63,7 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
         let (mut previous, mut node, mut free) = (head, self.memory.word(head + 8)?, 0);
         while node != head && node != 0 {
             let links: [u8; 16] = self.memory.bytes(node)?;
-            Fault::unless(links.word(0) == previous)?;
+            Fault::unless(links.word(0) == previous, "a list of blocks links back")?;
             free += visit(self, node)?;
             (previous, node) = (node, links.word(8));
         }
@@ -74,15 +77,18 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
         while block != 0 {
             let fields: [u8; 40] = self.memory.bytes(block)?;
             // New blocks go in at the front, so the first may have gained a neighbour.
-            Fault::unless(fields.word(0) == self.context && (previous == 0 || fields.word(8) == previous))?;
+            Fault::unless(
+                fields.word(0) == self.context && (previous == 0 || fields.word(8) == previous),
+                "a block points to its AllocSet, and links back",
+            )?;
             free += self.add_up_to(block, fields.word(24), fields.word(32))?;
             has_keeper |= block.wrapping_sub(self.context) < 512;
             (previous, block) = (block, fields.word(16));
-            Fault::unless(block != first)?;
+            Fault::unless(block != first, "an AllocSet's blocks form no cycle")?;
         }
-        Fault::unless(has_keeper)?;
+        Fault::unless(has_keeper, "an AllocSet has its first block")?;
         match self.free_chunks() {
-            Err(Fault::Torn) => Ok(None),
+            Err(Fault::Torn(_)) => Ok(None),
             chunks => Ok(Some(free + chunks?)),
         }
     }
@@ -101,7 +107,7 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
                     _ => (fields.word(0) >> 5 & 0x1fff_ffff == list as u64, 8),
                 };
                 free += size + header_size;
-                Fault::unless(belongs && free <= self.total)?;
+                Fault::unless(belongs && free <= self.total, "a free chunk is of its list's size")?;
                 chunk = fields.word(8);
             }
         }
@@ -118,13 +124,16 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
         self.add(self.context, blocks + 16)?;
         self.each_in_list(blocks, |reader, block| {
             let fields: [u8; 56] = reader.memory.bytes(block)?;
-            Fault::unless(block.checked_add(fields.word(size)) == Some(fields.word(size + 24)))?;
+            Fault::unless(
+                block.checked_add(fields.word(size)) == Some(fields.word(size + 24)),
+                "a Generation block ends where its size says",
+            )?;
             reader.add(block, fields.word(size))?;
             fields
                 .word(size + 24)
                 .checked_sub(fields.word(size + 16))
                 .filter(|free| *free < ABSURD)
-                .ok_or(Fault::Torn)
+                .ok_or(Fault::Torn("a Generation block's free space lies within it"))
         })
     }
 
@@ -140,13 +149,16 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
             16 => (Some(120), 144, 3, 32, 8),
             _ => (Some(104), 128, 3, 32, 8),
         };
-        Fault::unless(count < 1 << 20 && chunk_size <= block_size && block_size < 1 << 32)?;
+        Fault::unless(
+            count < 1 << 20 && chunk_size <= block_size && block_size < 1 << 32,
+            "a Slab's sizes fit together",
+        )?;
         self.most_bytes += 16 * count;
         self.add(self.context, lists + 16 * count)?;
         let add_block = |reader: &mut Self, link: u64| {
             let block = link.wrapping_sub(node);
             let free = u64::from(reader.memory.int(block.wrapping_add(free_chunks))?) * chunk_size;
-            Fault::unless(free <= block_size)?;
+            Fault::unless(free <= block_size, "a Slab block has no more free than it holds")?;
             reader.add(block, block_size).map(|()| free)
         };
         if let Some(spares) = spares {
@@ -162,7 +174,8 @@ impl<M: Memory, F: FnMut(Range<u64>)> Reader<'_, M, F> {
             reader.add_up_to(block, fields.word(16), fields.word(24))
         })?;
         // Alone among the types, it leaves its own header out of its total.
-        self.total = self.total.checked_sub(OWN_HEADER).ok_or(Fault::Torn)?;
+        self.total =
+            self.total.checked_sub(OWN_HEADER).ok_or(Fault::Torn("a Bump context has its first block"))?;
         Ok(free)
     }
 }
@@ -176,7 +189,7 @@ pub fn measure(
     on_block: impl FnMut(Range<u64>),
 ) -> Result<Usage, Fault> {
     let allocated = header.word(8);
-    Fault::unless(allocated < ABSURD)?;
+    Fault::unless(allocated < ABSURD, "a context's count of bytes is plausible")?;
     let most_bytes = 2 * allocated + 1024;
     let mut reader = Reader { memory, context, header, major: layout.major, most_bytes, total: 0, on_block };
     let free = match header.int(0) {
@@ -184,7 +197,7 @@ pub fn measure(
         tag if tag == layout.tag_generation => Some(reader.generation()?),
         tag if tag == layout.tag_slab => Some(reader.slab()?),
         tag if Some(tag) == layout.tag_bump => Some(reader.bump()?),
-        _ => return Err(Fault::Torn),
+        _ => return Err(Fault::Torn("a context is of a known type")),
     };
     // The blocks have to agree with the context's own count, as it was before or is after.
     let total = reader.total;
@@ -195,7 +208,10 @@ pub fn measure(
     if !agrees(allocated) {
         reader.memory.refresh();
         let after = reader.memory.word(context + 8)?;
-        Fault::unless(agrees(after) || (allocated.min(after)..allocated.max(after)).contains(&total))?;
+        Fault::unless(
+            agrees(after) || (allocated.min(after)..allocated.max(after)).contains(&total),
+            "a context's blocks add up to its count",
+        )?;
     }
     Ok(Usage { total, free: free.filter(|free| *free <= total) })
 }

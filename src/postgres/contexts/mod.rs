@@ -87,7 +87,10 @@ impl Walker<'_> {
         let (mut attempts, mut wasted) = (0, 0);
         let progress = retry(memory, ATTEMPTS, |memory| {
             attempts += 1;
-            Fault::unless(attempts <= 2 || wasted < RETRIED_CONTEXTS)?;
+            Fault::unless(
+                attempts <= 2 || wasted < RETRIED_CONTEXTS,
+                "the tree holds still for long enough",
+            )?;
             let mut progress = Progress::default();
             let outcome = self.visit_all(memory, root, &mut progress);
             wasted += progress.count;
@@ -109,8 +112,11 @@ impl Walker<'_> {
             let address = expected.address;
             let (header, branch) = self.visit(memory, &expected, progress)?;
             let (next, child) = (header.word(NEXT), header.word(FIRST_CHILD));
-            Fault::unless(next != expected.first_sibling && stack.len() < DEEPEST)?;
-            Fault::unless(progress.bytes <= self.most_bytes && (address != root || next == 0))?;
+            Fault::unless(next != expected.first_sibling && stack.len() < DEEPEST, "the tree has no cycle")?;
+            Fault::unless(
+                progress.bytes <= self.most_bytes && (address != root || next == 0),
+                "the contexts fit the address space, under one root",
+            )?;
             if next != 0 {
                 stack.push(Expected { address: next, previous: address, ..expected });
             }
@@ -125,7 +131,7 @@ impl Walker<'_> {
                 });
             }
         }
-        Fault::unless(&**progress.tally.name(0) == "TopMemoryContext")
+        Fault::unless(&**progress.tally.name(0) == "TopMemoryContext", "the root is TopMemoryContext")
     }
 
     fn visit(
@@ -140,7 +146,10 @@ impl Walker<'_> {
             let header: [u8; HEADER] = memory.bytes(context)?;
             // New contexts go in at the front, so the first may have gained a neighbour.
             let in_place = expected.previous == 0 || header.word(PREVIOUS) == expected.previous;
-            Fault::unless(in_place && header.word(PARENT) == expected.parent)?;
+            Fault::unless(
+                in_place && header.word(PARENT) == expected.parent,
+                "a context links to its parent and its sibling",
+            )?;
             let (mut weight, mut highest) = (0, None);
             let usage = measure(memory, self.layout, context, &header, |block| {
                 highest = highest.max(self.heap.contains(&block.start).then_some(block.start));
@@ -187,7 +196,10 @@ impl Walker<'_> {
     fn read_name(&self, memory: &mut impl Memory, address: u64) -> Result<Text, Fault> {
         let name = (self.constant)(address)
             .map_or_else(|| memory.c_string(address, 128), |name| Ok(name.to_vec()))?;
-        Fault::unless((1..128).contains(&name.len()) && !name.iter().any(u8::is_ascii_control))?;
+        Fault::unless(
+            (1..128).contains(&name.len()) && !name.iter().any(u8::is_ascii_control),
+            "a context's name is printable",
+        )?;
         Ok(Text::from_c(&name))
     }
 

@@ -1,0 +1,31 @@
+//! Sums that stop at the largest number instead of overflowing.
+//!
+//! A recording or a target may claim any figure at all, so every sum of their figures goes through these.
+
+pub fn sum<const N: usize>(figures: [u64; N]) -> u64 {
+    figures.into_iter().total()
+}
+
+/// `after` less `before`, with its sign.
+pub fn difference(after: u64, before: u64) -> i64 {
+    (i128::from(after) - i128::from(before)).clamp(-i128::from(i64::MAX), i64::MAX.into()) as i64
+}
+
+pub trait Total: Iterator<Item = u64> + Sized {
+    fn total(self) -> u64 {
+        self.fold(0, u64::saturating_add)
+    }
+}
+
+impl<I: Iterator<Item = u64>> Total for I {}
+
+pub trait Gain {
+    /// In place of `+=`.
+    fn gain(&mut self, more: u64);
+}
+
+impl Gain for u64 {
+    fn gain(&mut self, more: u64) {
+        *self = self.saturating_add(more);
+    }
+}
