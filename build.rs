@@ -13,7 +13,7 @@ fn clang() -> String {
         versioned
             .chain(["clang".to_owned()])
             .find(|name| Command::new(name).arg("--version").output().is_ok())
-            .expect("clang is needed to compile BPF: run scripts/setup, or set CLANG")
+            .expect("clang is needed to compile BPF: run scripts/build, or set CLANG")
     })
 }
 

@@ -136,11 +136,14 @@ impl<'a> Fleet<'a> {
         let rotation = self.archive.as_ref().map(|archive| archive.rotation(Some(&name)));
         let (metrics, mut has_begun, label) =
             (self.metrics.clone(), self.has_begun.subscribe(), name.clone());
-        let ((stop, stopped), (attached, has_attached)) = (oneshot::channel(), oneshot::channel());
+        let ((stop, mut stopped), (attached, has_attached)) = (oneshot::channel(), oneshot::channel());
         let pid = Rc::new(Cell::new(Some(postmaster.pid)));
         let current_pid = pid.clone();
         let recorder = spawn_local(async move {
-            let started = Live::start(options, rotation.map(Output::directory).transpose()?, false).await;
+            let started = tokio::select! {
+                started = Live::start(options, rotation.map(Output::directory).transpose()?, false) => started,
+                _ = &mut stopped => return Ok(()),
+            };
             drop(attached);
             let _ = has_begun.wait_for(|has_begun| *has_begun).await;
             let (live, first) = started?;

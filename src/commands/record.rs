@@ -54,6 +54,8 @@ impl Recorder {
             // A crash has one post-mortem, which counts its further deaths.
             let item = match &event.what {
                 Happening::Death(death) => model.state.past.post_mortem_of(event.at, death).map(Item::Death),
+                // The kernel has logged these already.
+                Happening::EarlierKill(_) => None,
                 _ => Some(Item::Event(event)),
             };
             item.into_iter().for_each(|item| self.log(&item.summary()));

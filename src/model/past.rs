@@ -195,7 +195,11 @@ impl Past {
             self.statements.merge(group.clone());
         }
         tick.growth.iter().for_each(|growth| self.add_stack(growth));
-        tick.events.iter().for_each(|event| self.add_event(event, history));
+        // The events of ticks that were left out are in the key frame's summary too, if that was read.
+        let is_new = |event: &&Event| tick.lost_ticks == 0 || !self.knows(event);
+        for event in Vec::from_iter(tick.events.iter().filter(is_new)) {
+            self.add_event(event, history);
+        }
         if tick.trace.is_some() {
             self.trace.clone_from(&tick.trace);
         }
@@ -214,6 +218,12 @@ impl Past {
         if self.stacks.len() > MOST_STACKS + MOST_STACKS / 2 {
             self.stacks = Growth::heaviest(std::mem::take(&mut self.stacks), MOST_STACKS);
         }
+    }
+
+    fn knows(&self, event: &Event) -> bool {
+        let Happening::Death(death) = &event.what else { return self.events.contains(event) };
+        let is_among = |crash: &PostMortem| crash.processes().any(|state| *state == death.victim);
+        self.post_mortems.iter().any(is_among)
     }
 
     fn add_event(&mut self, event: &Event, history: &History) {

@@ -20,14 +20,15 @@ pub struct Player {
     pub model: Model,
 }
 
-/// Where the clock was set back, a time comes twice. This picks the later.
+/// The nearest to `time`. Where the clock was set back a time comes twice, and this picks the later.
 fn era_at(eras: &[Era], time: Time) -> usize {
-    let holding = eras.iter().rposition(|era| era.range.contains(&time));
-    holding.or_else(|| eras.iter().rposition(|era| *era.range.start() <= time)).unwrap_or(0)
+    let distance = |era: &Era| era.range.start().since(time).max(time.since(*era.range.end()));
+    let nearest = (0..eras.len()).rev().min_by_key(|at| distance(&eras[*at]));
+    if time == Time::MAX { eras.len() - 1 } else { nearest.unwrap_or(0) }
 }
 
 impl Player {
-    /// At the last tick that is no later than `time`, or else the first.
+    /// At the last tick that is no later than `time`, or else the first. `Time::MAX` is the end.
     pub fn open(
         recording: Recording,
         time: impl FnOnce(&RangeInclusive<Time>) -> Result<Time>,
@@ -88,13 +89,7 @@ impl Player {
                     self.model = Model::default();
                     self.model.restore(state, header.at);
                 }
-                Entry::Tick(mut tick) => {
-                    // These are from the ticks that were left out, and that summary has them already.
-                    if tick.lost_ticks > 0 {
-                        (tick.events, tick.lost_events) = (Vec::new(), 0);
-                    }
-                    self.model.apply(&tick);
-                }
+                Entry::Tick(tick) => drop(self.model.apply(&tick)),
             }
         }
         Ok(true)

@@ -22,7 +22,7 @@ const CHUNK_PAGES: u64 = 512;
 const MOST_CHUNKS: usize = 1 << 20;
 
 /// A page that was present this long ago may have gone to swap since, and reading it would bring it back.
-const STALE: Duration = Duration::from_millis(2);
+const STALE: Duration = Duration::from_millis(5);
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -107,10 +107,8 @@ impl PageMap {
         self.emptied = Instant::now();
     }
 
-    pub fn forget_if_stale(&mut self) {
-        if self.emptied.elapsed() > STALE {
-            self.forget();
-        }
+    pub fn is_stale(&self) -> bool {
+        self.emptied.elapsed() > STALE
     }
 }
 

@@ -22,6 +22,7 @@ use crate::recording::Pid;
 const BLOCK: u64 = 4096;
 const CACHED_BLOCKS: usize = 512;
 const LONGEST_RUN: u64 = 16;
+const MOST_LOOKUPS: u32 = 8;
 /// A process can lay its structures out so that a walk never ends. The largest real ones take seconds.
 const LONGEST_READING: Duration = Duration::from_secs(120);
 const READS_BETWEEN_CLOCK_CHECKS: u64 = 64;
@@ -105,21 +106,34 @@ impl Remote {
         Ok(())
     }
 
+    /// What kind of page `block` is in, and the first and last of the blocks to fetch with it.
+    fn plan_fetch(&mut self, block: u64) -> Result<(Page, (u64, u64)), Fault> {
+        let address = block * BLOCK;
+        for _ in 0..MOST_LOOKUPS {
+            if self.pages.page(address)? == Page::Absent {
+                self.pages.forget_around(address);
+            }
+            let page = self.pages.page(address)?;
+            let run = match page {
+                Page::Swapped => return Err(Fault::Swapped),
+                Page::Absent => (block, block),
+                _ => self.run_around(block),
+            };
+            // This comes last, because the thread may have waited for a CPU at any point before.
+            if !self.pages.is_stale() {
+                return Ok((page, run));
+            }
+            self.pages.forget();
+        }
+        Err(Fault::Torn("a page can be read soon after it is found present"))
+    }
+
     fn fetch(&mut self, block: u64) -> Result<(), Fault> {
         let address = block * BLOCK;
-        self.pages.forget_if_stale();
-        if self.pages.page(address)? == Page::Absent {
-            self.pages.forget_around(address);
-        }
         if self.places.len() >= CACHED_BLOCKS {
             self.refresh();
         }
-        let page = self.pages.page(address)?;
-        let (low, high) = match page {
-            Page::Swapped => return Err(Fault::Swapped),
-            Page::Absent => (block, block),
-            _ => self.run_around(block),
-        };
+        let (page, (low, high)) = self.plan_fetch(block)?;
         let start = self.places.len() * BLOCK as usize;
         let end = start + ((high - low + 1) * BLOCK) as usize;
         self.cache.resize(self.cache.len().max(end), 0);

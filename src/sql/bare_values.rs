@@ -21,8 +21,29 @@ const WITH_SETTINGS: [&str; 5] = ["system", "database", "function", "procedure",
 /// These follow `SET` and are no setting's name.
 const NOT_SETTINGS: [&str; 7] =
     ["transaction", "characteristics", "constraints", "role", "authorization", "schema", "tablespace"];
+/// After one of these, `password` is taken for the name of a column or a variable.
+const WITH_COLUMNS: [&str; 18] = [
+    "select",
+    "insert",
+    "update",
+    "delete",
+    "merge",
+    "perform",
+    "declare",
+    "if",
+    "table",
+    "view",
+    "index",
+    "function",
+    "procedure",
+    "policy",
+    "trigger",
+    "type",
+    "copy",
+    "analyze",
+];
 /// What may follow a role's name, each also with `NO` in front.
-const ROLE_KEYWORDS: [&str; 18] = [
+const ROLE_KEYWORDS: [&str; 16] = [
     "with",
     "superuser",
     "createdb",
@@ -39,8 +60,6 @@ const ROLE_KEYWORDS: [&str; 18] = [
     "null",
     "valid",
     "until",
-    "rename",
-    "reset",
 ];
 
 fn is_any(token: Option<&Token>, words: &[&str]) -> bool {
@@ -97,10 +116,10 @@ impl Statement<'_> {
                 if let Some(cut) = self.expect_string(at + 1) {
                     return Some(cut);
                 }
-            } else if self.is(at, &["in", "add", "drop"]) {
-                // IN DATABASE name, IN ROLE name, ADD USER name.
+            } else if self.is(at, &["in", "add", "drop", "rename"]) {
+                // IN DATABASE name, ADD USER name, RENAME TO name.
                 at += 2;
-            } else if self.is(at - 1, &["rename", "reset"]) {
+            } else if self.is(at, &["reset"]) {
                 return None;
             } else if let Word(word) = token {
                 let plain = word.to_ascii_lowercase();
@@ -141,6 +160,19 @@ impl Statement<'_> {
         (is_name && !goes_on).then_some(Cut { at, to_end_of_text: false })
     }
 
+    /// What follows the word `password` at `at`, in whichever command.
+    fn password(&self, at: usize) -> Option<Cut> {
+        let is_assigned = self.is_mark(at + 1, "=");
+        let value = at + 1 + usize::from(is_assigned);
+        let is_column = self.find(0, &WITH_COLUMNS).is_some_and(|word| word < at);
+        match self.0.get(value)? {
+            Word(_) if self.is(value, &["null"]) => None,
+            Word(_) | Quoted(_) if !is_column => self.expect_string(value),
+            Word(_) if !is_assigned => None,
+            _ => self.argument(value),
+        }
+    }
+
     /// For the command that starts at `start`.
     fn command(&self, start: usize) -> Option<Cut> {
         if self.is(start, &["set"]) {
@@ -168,10 +200,7 @@ impl Statement<'_> {
     fn clause(&self, at: usize) -> Option<Cut> {
         let opens = self.is_mark(at + 1, "(");
         if self.is(at, &["password"]) {
-            let value = at + 1 + usize::from(self.is_mark(at + 1, "="));
-            let is_in_double_quotes =
-                matches!(self.0.get(value)?, Quoted(_)) && !self.is_mark(value + 1, ".");
-            is_in_double_quotes.then_some(Cut { at: value, to_end_of_text: false })
+            self.password(at)
         } else if self.is(at, &["identified"]) && self.is(at + 1, &["by"]) {
             self.expect_string(at + 2)
         } else if opens && self.is(at, &["options"]) && self.find(0, &["create", "alter", "import"])? < at {

@@ -67,6 +67,13 @@ fn masks_bare_values_of_settings_and_credentials() {
         ("ALTER ROLE u PASSWORD ‘x y’", "ALTER ROLE u PASSWORD '?'"),
         ("ALTER ROLE u PASSWORD = x", "ALTER ROLE u PASSWORD ?"),
         ("ALTER ROLE u WITH PASWORD x", "ALTER ROLE u WITH ?"),
+        ("ALTER ROLE reset WITH PASSWORD x", "ALTER ROLE reset WITH PASSWORD ?"),
+        ("ALTER u WITH PASSWORD x", "ALTER u WITH PASSWORD ?"),
+        ("host=a password=x.y user=b", "host=a password=?"),
+        (
+            "SELECT a FROM users WHERE password = x; SELECT b",
+            "SELECT a FROM users WHERE password = ?; SELECT b",
+        ),
         ("GRANT ALL ON t TO u IDENTIFIED BY x", "GRANT ALL ON t TO u IDENTIFIED BY ?"),
         ("UPDATE users SET password = \"x\"", "UPDATE users SET password = '?'"),
         (
@@ -95,6 +102,7 @@ fn statements_without_values_stay_as_they_are() {
         "INSERT INTO options (a, b) SELECT c, d FROM e",
         "ALTER TABLE t ALTER c SET NOT NULL, SET TABLESPACE s, ADD FOREIGN KEY (a) REFERENCES u ON DELETE SET NULL",
         "ALTER FUNCTION f() SET SCHEMA s",
+        "CREATE TABLE users (name text, password text); SELECT password FROM users",
         "SET SESSION CHARACTERISTICS AS TRANSACTION READ ONLY; SET LOCAL ROLE r; SET CONSTRAINTS ALL DEFERRED",
         "CREATE ROLE r NOLOGIN PASSWORD '?' VALID UNTIL '?' IN ROLE s; ALTER ROLE r RENAME TO t",
         "ALTER ROLE r PASSWORD NULL; ALTER ROLE r RESET work_mem",

@@ -18,6 +18,46 @@ impl Drop for Swap {
     }
 }
 
+/// Leaves the backend stopped: an idle one wakes by itself to flush its statistics, which brings pages back.
+/// The others are frozen while the limit is low: one that ran would go on reclaiming after it was raised.
+fn swap_out(cgroup: &Cgroup, backend: u32) {
+    kill(backend, Signal::SIGSTOP);
+    cgroup.set("cgroup.freeze", 1);
+    wait_for("the freeze", || {
+        fs::read_to_string(cgroup.0.join("cgroup.events")).unwrap().contains("frozen 1").then_some(())
+    });
+    wait_for("swapping", || {
+        cgroup.set("memory.high", 20 * MB);
+        (proc_bytes(backend, "status", "VmSwap") > 100 * MB).then_some(())
+    });
+    cgroup.set("memory.high", 400 * MB);
+    cgroup.set("cgroup.freeze", 0);
+}
+
+#[test]
+fn pages_that_go_to_swap_in_the_middle_of_an_inspection_stay_there() {
+    let (_swap, cgroup) = (Swap::on(), Cgroup::new("midway", 400));
+    let cluster = cgroup.cluster(&[]);
+    let mut session = cluster.session();
+    cluster.hold(&mut session, 120);
+    let mut snapshot =
+        Guard::spawn(cluster.tool(&["snapshot", "--no-bpf"]).stdout(std::process::Stdio::null()));
+    // Only the walk of that backend's blocks reads so much. It is held there, as on a loaded machine.
+    let tool = procfs::process::Process::new(snapshot.0.id() as i32).unwrap();
+    while tool.io().unwrap().rchar < 20 * MB {
+        assert!(snapshot.0.try_wait().unwrap().is_none(), "the walk was missed");
+    }
+    kill(snapshot.0.id(), Signal::SIGSTOP);
+    swap_out(&cgroup, session.pid);
+
+    let before = proc_bytes(session.pid, "status", "VmSwap");
+    kill(snapshot.0.id(), Signal::SIGCONT);
+    assert!(snapshot.0.wait().unwrap().success());
+    let after = proc_bytes(session.pid, "status", "VmSwap");
+    kill(session.pid, Signal::SIGCONT);
+    assert_eq!(after, before);
+}
+
 #[test]
 fn a_swapped_backend_keeps_its_size_and_looking_leaves_it_in_swap() {
     let (_swap, cgroup) = (Swap::on(), Cgroup::new("swap", 400));
@@ -28,13 +68,9 @@ fn a_swapped_backend_keeps_its_size_and_looking_leaves_it_in_swap() {
     recorder.wait_for("a ledger", |report| {
         report.backend(pid)["ledger"]["retained_bytes"].as_u64().filter(|bytes| *bytes > 100 * MB)
     });
-    // An idle backend wakes by itself to flush its statistics, and that would bring pages back.
-    kill(pid, Signal::SIGSTOP);
-    cgroup.set("memory.high", 20 * MB);
-    let swapped = || proc_bytes(pid, "status", "VmSwap");
-    wait_for("swapping", || (swapped() > 100 * MB).then_some(()));
-    cgroup.set("memory.high", 400 * MB);
+    swap_out(&cgroup, pid);
 
+    let swapped = || proc_bytes(pid, "status", "VmSwap");
     let before = swapped();
     let snapshot = cluster.snapshot();
     assert_eq!(swapped(), before);

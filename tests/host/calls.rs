@@ -102,10 +102,13 @@ fn every_one_of_many_leaked_blocks_is_outstanding() {
     cluster.c_function("leak", "", "free(malloc(4000)); malloc(500);");
     let mut session = cluster.session();
     session.sql("BEGIN; SELECT count(leak()) FROM generate_series(1, 2)");
-    let trace = trace_calls(session.pid, "malloc", || {
-        drop(session.sql("SELECT count(leak()) FROM generate_series(1, 10000)"))
-    });
-    assert_eq!(outstanding(&trace), 5_000_000);
+    for calls in [10_000, 100_000] {
+        let leak = format!("SELECT count(leak()) FROM generate_series(1, {calls})");
+        assert_eq!(
+            outstanding(&trace_calls(session.pid, "malloc", || drop(session.sql(&leak)))),
+            500 * calls
+        );
+    }
 }
 
 /// Takes steps of three numbers: a call, a slot and a size. What the slots held before is forgotten.

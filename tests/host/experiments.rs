@@ -323,3 +323,30 @@ fn ordinary_pgbench_gets_no_warning() {
     run(cluster.client("pgbench").args(["-c4", "-t2000"]));
     assert_eq!(recorder.finish().warnings(), [] as [&str; 0]);
 }
+
+#[test]
+fn near_the_limit_only_the_culprit_is_stopped_and_that_frees_the_memory() {
+    // So that what a statement frees leaves its backend.
+    let cluster = Cluster::create(&Postgres::usual(), &[])
+        .wrapped(r#"MALLOC_MMAP_THRESHOLD_=8192 exec "$@""#)
+        .started();
+    let mut sessions = [4, 90, 6, 20].map(|megabytes| {
+        let mut session = cluster.session();
+        cluster.hold(&mut session, megabytes);
+        session
+    });
+    let recorder = cluster.record(&["--interval", "200ms"]);
+    recorder.wait_for("every holder", |report| {
+        (report.finding("function-variables")?.list("pids").len() == 4).then_some(())
+    });
+    // A real limit belongs in a guest, so this one is written into the recording.
+    let (recorded, squeezed) = (recorder.stop(), cluster.path("squeezed.jsonl"));
+    let squeeze = "if .host then .host.limit += {bytes: 300000000, used: 290000000, swap_room: 0} else . end";
+    shell(&format!("zstdcat {} | jq -c '{squeeze}' >{}", recorded.display(), squeezed.display()));
+
+    let report = report(&squeezed);
+    let (sql, culprit) = (report.finding("function-variables").unwrap().text("sql"), &mut sessions[1]);
+    assert_eq!(sql, format!("SELECT pg_cancel_backend({});", culprit.pid));
+    cluster.sql(sql);
+    assert!(culprit.receive().is_err() && culprit.sql("SELECT 1") == "1" && culprit.private() < 20 * MB);
+}

@@ -44,13 +44,12 @@ fn booby_trap(path: &Path, kind: &str) {
 const TRAPS: [&str; 4] = ["link", "device", "fifo", "sparse"];
 
 /// So that a tool which reads without end fails the test, and does not harm the machine.
-fn bounded(command: &Command) -> Command {
-    let mut limited = Command::new("prlimit");
-    limited
+fn bounded(mut prlimit: Command, arguments: &[&str]) -> Command {
+    prlimit
         .args(["--data=1000000000", "timeout", "--foreground", "-k1", "150"])
-        .arg(command.get_program())
-        .args(command.get_args());
-    limited
+        .arg(binary())
+        .args(arguments);
+    prlimit
 }
 
 #[test]
@@ -69,15 +68,14 @@ fn look_alikes_are_passed_over_and_their_files_are_not_read() {
         wait_for("the look-alike", || directory.join("ready").exists().then_some(()));
     }
 
-    let snapshot = json(&mut bounded(&inside(first, &["snapshot"])));
+    let tool = |arguments: &[&str]| bounded(within(first, "prlimit"), arguments);
+    let snapshot = json(&mut tool(&["snapshot"]));
     assert_eq!(snapshot["cluster"].text("data_directory"), real.data.to_str().unwrap());
-    let named = refusal(&mut bounded(inside(first, &["snapshot", "-D"]).arg(real.path("PG_VERSION-link"))));
+    let named = refusal(tool(&["snapshot", "-D"]).arg(real.path("PG_VERSION-link")));
     assert!(named.contains("its binary is not PostgreSQL"), "{named}");
 
     let directory = real.path("all");
-    let all = bounded(inside(first, &["record", "--all", "--duration", "1s", "--dir"]).arg(&directory))
-        .output()
-        .unwrap();
+    let all = tool(&["record", "--all", "--duration", "1s", "--dir"]).arg(&directory).output().unwrap();
     let log = String::from_utf8(all.stderr).unwrap();
     assert!(
         all.status.success() && log.contains("1 cluster,") && log.matches("is not recorded").count() == 4,
@@ -96,7 +94,8 @@ fn a_real_servers_version_file_is_read_only_if_it_is_a_small_file_of_its_own() {
     bytes[banner] = b'P';
     fs::write(&cluster.binary, bytes).unwrap();
     let cluster = cluster.started();
-    let snapshot = || json(&mut bounded(&pgmemtrace(["snapshot", "--pid", &cluster.pid.to_string()])));
+    let snapshot =
+        || json(&mut bounded(Command::new("prlimit"), &["snapshot", "--pid", &cluster.pid.to_string()]));
     assert_eq!(snapshot()["cluster"]["version"], cluster.postgres.major.to_string());
     for kind in TRAPS {
         booby_trap(&cluster.data.join("PG_VERSION"), kind);
