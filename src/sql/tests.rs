@@ -148,7 +148,7 @@ fn fragment() -> impl Strategy<Value = String> {
         noise.prop_map(|a| format!("$tag$§'{a}§$tag$")),
         noise.prop_map(|a| format!("-- §'{a}§\n")),
         Just("/* §' /* § */ § */".to_owned()),
-        "(‘§ §’|7§|; SET a.b = § §;|; ALTER ROLE r PASSWORD § ; §)",
+        "(‘§ §’|7§|; SET a\\.b = § §;|; ALTER ROLE r PASSWORD § ; §)",
     ]
 }
 

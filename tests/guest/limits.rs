@@ -34,6 +34,24 @@ fn swap_out(cgroup: &Cgroup, backend: u32) {
     cgroup.set("cgroup.freeze", 0);
 }
 
+/// Not just anywhere: nothing can call off a read that the process has already decided on.
+fn stop_after_a_read(process: &procfs::process::Process) {
+    let pread = format!("{} ", libc::SYS_pread64);
+    loop {
+        kill(process.pid as u32, Signal::SIGSTOP);
+        let threads: Vec<_> = process.tasks().unwrap().flatten().collect();
+        wait_for("the stop", || {
+            threads.iter().all(|thread| thread.stat().unwrap().state == 'T').then_some(())
+        });
+        let mut calls = threads.iter().map(|thread| format!("/proc/{}/syscall", thread.tid));
+        if calls.any(|call| fs::read_to_string(call).unwrap().starts_with(&pread)) {
+            return;
+        }
+        kill(process.pid as u32, Signal::SIGCONT);
+        pause(1);
+    }
+}
+
 #[test]
 fn pages_that_go_to_swap_in_the_middle_of_an_inspection_stay_there() {
     let (_swap, cgroup) = (Swap::on(), Cgroup::new("midway", 400));
@@ -47,7 +65,7 @@ fn pages_that_go_to_swap_in_the_middle_of_an_inspection_stay_there() {
     while tool.io().unwrap().rchar < 20 * MB {
         assert!(snapshot.0.try_wait().unwrap().is_none(), "the walk was missed");
     }
-    kill(snapshot.0.id(), Signal::SIGSTOP);
+    stop_after_a_read(&tool);
     swap_out(&cgroup, session.pid);
 
     let before = proc_bytes(session.pid, "status", "VmSwap");
