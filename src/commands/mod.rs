@@ -13,9 +13,10 @@ use std::{
     future::Future,
     io::{self, BufWriter, IsTerminal, Write},
     path::Path,
+    time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{CommandFactory, ValueEnum};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -31,6 +32,8 @@ use crate::{
 
 /// The width of text that goes to a file or a pipe.
 const PAGE_WIDTH: usize = 132;
+/// How long attaching may go on after a signal.
+const ATTACH_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn run(cli: Cli) -> Result<()> {
     match cli.command {
@@ -85,6 +88,19 @@ impl Interrupts {
             _ = self.0.recv() => {}
             _ = self.1.recv() => {}
         }
+    }
+}
+
+/// Attaching reads a target's files, and their file system may hang. A signal still ends the program.
+async fn unless_blocked_and_interrupted<T>(attaching: impl Future<Output = T>) -> Result<T> {
+    let mut interrupts = Interrupts::catch()?;
+    let given_up = async {
+        interrupts.next().await;
+        tokio::time::sleep(ATTACH_PATIENCE).await;
+    };
+    tokio::select! {
+        attached = attaching => Ok(attached),
+        () = given_up => bail!("interrupted while attaching was blocked: --verbose shows at which step"),
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use tokio::time::Instant;
 
-use super::{Interrupts, block_on, fleet::Fleet};
+use super::{Interrupts, block_on, fleet::Fleet, unless_blocked_and_interrupted};
 use crate::{
     archive::{Archive, Retention, Tidier},
     cli::Record,
@@ -110,7 +110,8 @@ async fn record(arguments: &Record, archive: Option<Archive>, tidier: Option<Tid
 
     if arguments.all {
         let mut fleet = Fleet::new(arguments, archive, metrics);
-        begin(format!("{}, and any that start", counted(fleet.start().await, "cluster")))?;
+        let running = unless_blocked_and_interrupted(fleet.start()).await?;
+        begin(format!("{}, and any that start", counted(running, "cluster")))?;
         return fleet.run(stop).await;
     }
     let output = match (arguments.output.as_deref(), archive) {
@@ -118,7 +119,8 @@ async fn record(arguments: &Record, archive: Option<Archive>, tidier: Option<Tid
         (Some(path), _) => Some(Output::file(path)?),
         (None, archive) => archive.map(|archive| Output::directory(archive.rotation(None))).transpose()?,
     };
-    let (live, first) = Live::start(arguments.sampling.options(), output, false).await?;
+    let attaching = Live::start(arguments.sampling.options(), output, false);
+    let (live, first) = unless_blocked_and_interrupted(attaching).await??;
     begin(title(&live.model))?;
     Recorder::new(live, &first, metrics, None).run(stop, |_| true).await
 }

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::time::Instant;
 
-use super::{Interrupts, PAGE_WIDTH, block_on};
+use super::{Interrupts, PAGE_WIDTH, block_on, unless_blocked_and_interrupted};
 use crate::{
     collect::Options,
     findings,
@@ -73,7 +73,8 @@ pub fn run(options: Options, record: Option<&Path>, duration: Option<Duration>) 
     privileges::shelter();
     block_on(async {
         let mut interrupts = Interrupts::catch()?;
-        let (mut live, first) = Live::start(options, record.map(Output::file).transpose()?, true).await?;
+        let attaching = Live::start(options, record.map(Output::file).transpose()?, true);
+        let (mut live, first) = unless_blocked_and_interrupted(attaching).await??;
         let until = duration.and_then(|duration| Instant::now().checked_add(duration));
         if io::stdout().is_terminal() {
             let (live, shown) = tui::watch(live, until).await;

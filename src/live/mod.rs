@@ -63,8 +63,7 @@ impl Live {
             saved: None,
             saves: JoinSet::new(),
         };
-        let first =
-            live.advance().await.inspect_err(|_| live.output.take().into_iter().for_each(Output::discard))?;
+        let first = live.advance().await?;
         if let Some(output) = &live.output {
             let _ = timeout(FIRST_WRITE, output.outlet().drained()).await;
         }

@@ -134,13 +134,6 @@ impl Output {
         self.writer.write(tick, before)
     }
 
-    /// For a recording that never began.
-    pub fn discard(self) {
-        if let Kind::File(path) = &self.kind {
-            let _ = fs::remove_file(path);
-        }
-    }
-
     /// Waits for the rest to be written. `last` is the state after the last tick.
     pub fn finish(mut self, last: &State) -> Result<()> {
         if self.gap.is_some() {
@@ -163,5 +156,11 @@ impl Output {
 impl Drop for Output {
     fn drop(&mut self) {
         self.outlet.close();
+        // A recording that never began leaves no file.
+        if let Kind::File(path) = &self.kind
+            && self.writer.written() == 0
+        {
+            let _ = fs::remove_file(path);
+        }
     }
 }

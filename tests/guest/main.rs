@@ -5,6 +5,7 @@ mod kills;
 mod limits;
 #[path = "../support/mod.rs"]
 mod support;
+mod swap;
 
 use std::{fs, path::PathBuf, process::Command};
 
