@@ -178,7 +178,7 @@ fn a_full_disk_is_reported_and_loses_nothing_once_it_has_room() {
         let mut recorder =
             Recorder::start(&mut cluster.tool(&["record", "--interval", "50ms", "-o", name]), name.as_ref());
         shell("cat /dev/zero >/run/small/filler || true");
-        assert!(recorder.running.next_line().contains("No space left on device"));
+        recorder.running.wait_for_line("No space left on device");
         cluster.sql(&hold_array(10, "NULL"));
         fs::remove_file("/run/small/filler").unwrap();
         assert!(recorder.running.next_line().contains("again"));
