@@ -57,7 +57,7 @@ struct Pump {
 
 impl Shared {
     fn queue(&self) -> MutexGuard<'_, Queue> {
-        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.queue)
     }
 
     fn change(&self, change: impl FnOnce(&mut Queue)) {

@@ -9,7 +9,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    sync::{Arc, Mutex, MutexGuard, mpsc},
     thread,
     time::Duration,
 };
@@ -85,7 +85,7 @@ pub struct ArchiveFile {
 
 impl Shelf {
     fn open_files(&self) -> MutexGuard<'_, BTreeSet<PathBuf>> {
-        self.open_files.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.open_files)
     }
 
     fn is_open(&self, path: &Path) -> bool {

@@ -2,12 +2,14 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc},
+    sync::{Arc, Mutex, mpsc},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
 use procfs::process::Process;
+
+use crate::lock;
 
 const BETWEEN_CHECKS: Duration = Duration::from_secs(1);
 /// A job is blocked once its thread has used no CPU time at this many checks in a row.
@@ -46,10 +48,6 @@ pub struct Worker<Job, Outcome> {
     checked: Instant,
     /// The thread's count of jobs and its CPU time, and how many checks have found them the same.
     progress: ((u64, u64), u32),
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<Job: Clone + Send + 'static, Outcome: Send + 'static> Worker<Job, Outcome> {

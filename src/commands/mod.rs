@@ -89,6 +89,13 @@ impl Interrupts {
             _ = self.1.recv() => {}
         }
     }
+
+    async fn next_or_until(&mut self, until: Option<tokio::time::Instant>) {
+        tokio::select! {
+            () = self.next() => {}
+            () = crate::sleep_until_any(until) => {}
+        }
+    }
 }
 
 /// Attaching reads a target's files, and their file system may hang. A signal still ends the program.

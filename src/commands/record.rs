@@ -14,7 +14,6 @@ use crate::{
     live::{Live, Output},
     present::{cluster::title, events::Item},
     recording::{Happening, Tick},
-    sleep_until_any,
     text::counted,
 };
 
@@ -102,10 +101,7 @@ async fn record(arguments: &Record, archive: Option<Archive>, tidier: Option<Tid
     };
     let stop = async {
         let until = arguments.sampling.duration.and_then(|duration| Instant::now().checked_add(duration));
-        tokio::select! {
-            () = interrupts.next() => {}
-            () = sleep_until_any(until) => {}
-        }
+        interrupts.next_or_until(until).await;
     };
 
     if arguments.all {

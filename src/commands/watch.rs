@@ -18,7 +18,7 @@ use crate::{
     outlet::{Outlet, READER_PATIENCE},
     present::{self, Document, Tone},
     recording::Tick,
-    report, sleep_until_any,
+    report,
     text::counted,
     tui,
 };
@@ -80,12 +80,7 @@ pub fn run(options: Options, record: Option<&Path>, duration: Option<Duration>) 
             let (live, shown) = tui::watch(live, until).await;
             return shown.and(live.finish().await);
         }
-        let stop = async {
-            tokio::select! {
-                () = interrupts.next() => {}
-                () = sleep_until_any(until) => {}
-            }
-        };
+        let stop = interrupts.next_or_until(until);
         let outlet = Outlet::stream(io::stdout())?;
         let printed = print_ticks(&mut live, first, &outlet, stop).await;
         live.finish().await.and(printed)?;

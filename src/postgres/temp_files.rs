@@ -4,7 +4,11 @@ use std::{fs::DirEntry, io, path::Path};
 
 use rustc_hash::FxHashMap;
 
-use crate::{process::Handle, recording::Pid};
+use crate::{
+    process::Handle,
+    recording::Pid,
+    units::{Gain, Total},
+};
 
 /// The data directory's owner decides how many there are.
 const MOST_DIRECTORIES: usize = 1024;
@@ -44,12 +48,12 @@ pub fn temp_files(postmaster: Pid) -> FxHashMap<Pid, u64> {
             // A parallel statement's files are in a directory named after its leader.
             let size = if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 let files = directory.entry(&name).into_iter().flat_map(|set| set.entries());
-                files.zip(&mut allowance).map(|(file, _)| length(file)).fold(0, u64::saturating_add)
+                files.zip(&mut allowance).map(|(file, _)| length(file)).total()
             } else {
                 length(entry)
             };
             let total: &mut u64 = bytes.entry(pid).or_default();
-            *total = total.saturating_add(size);
+            total.gain(size);
         }
     }
     bytes

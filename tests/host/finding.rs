@@ -288,10 +288,7 @@ fn a_blocked_inspector_is_reported_and_replaced() {
 fn verbose_logs_each_step_of_attaching_and_names_the_check_that_failed() {
     let cluster = Cluster::create(&Postgres::usual(), &[]).on_own_binary("postgres");
     // As in a fork that has renamed the root of its contexts.
-    let mut bytes = fs::read(&cluster.binary).unwrap();
-    let name = memchr::memmem::rfind(&bytes, b"TopMemoryContext\0").unwrap();
-    bytes[name] = b'P';
-    fs::write(&cluster.binary, bytes).unwrap();
+    cluster.misspell_in_binary(|bytes| memchr::memmem::rfind(bytes, b"TopMemoryContext\0"));
     let cluster = cluster.started();
     let log = |before: &[&str], after: &[&str]| {
         let output =

@@ -89,10 +89,7 @@ fn look_alikes_are_passed_over_and_their_files_are_not_read() {
 fn a_real_servers_version_file_is_read_only_if_it_is_a_small_file_of_its_own() {
     // Without its banner, the version has to come from the data directory.
     let cluster = Cluster::create(&Postgres::usual(), &[]).on_own_binary("postgres");
-    let mut bytes = fs::read(&cluster.binary).unwrap();
-    let banner = memchr::memmem::find(&bytes, b"postgres (PostgreSQL) ").unwrap();
-    bytes[banner] = b'P';
-    fs::write(&cluster.binary, bytes).unwrap();
+    cluster.misspell_in_binary(|bytes| memchr::memmem::find(bytes, b"postgres (PostgreSQL) "));
     let cluster = cluster.started();
     let snapshot =
         || json(&mut bounded(Command::new("prlimit"), &["snapshot", "--pid", &cluster.pid.to_string()]));

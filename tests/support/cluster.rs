@@ -137,6 +137,14 @@ impl Cluster {
         self
     }
 
+    /// Changes the letter that `find` points to. The cluster has to be on its own binary.
+    pub fn misspell_in_binary(&self, find: impl FnOnce(&[u8]) -> Option<usize>) {
+        let mut bytes = fs::read(&self.binary).unwrap();
+        let letter = find(&bytes).unwrap();
+        bytes[letter] = b'P';
+        fs::write(&self.binary, bytes).unwrap();
+    }
+
     /// Runs on a copy of the binary, in a tree that still leads it to its other files.
     pub fn on_own_binary(mut self, name: &str) -> Self {
         let (root, bin) = (self.path("root"), &self.postgres.bin);
