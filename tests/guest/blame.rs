@@ -215,7 +215,7 @@ impl Case {
         shell("rm -f /dev/shm/filler");
         let report = recorder.finish();
         drop((actors, cluster));
-        shell("rm -f /dev/shm/PostgreSQL.*");
+        remove_leftover_segments();
         (report, inherited)
     }
 

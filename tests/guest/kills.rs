@@ -187,7 +187,7 @@ fn without_bpf_a_parallel_join_is_not_taken_for_another_program() {
     let blame = &report(&recorder.stop())["deaths"][0]["blame"];
     assert!(blame.text("summary").contains("a parallel statement's dynamic shared memory"), "{blame:#}");
     drop(cluster);
-    shell("rm -f /dev/shm/PostgreSQL.*");
+    remove_leftover_segments();
 }
 
 #[test]

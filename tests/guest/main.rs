@@ -29,6 +29,12 @@ fn only_in_a_guest() {
     );
 }
 
+/// A server that was stopped in mid-crash leaves its dynamic shared memory, which would crowd later tests.
+fn remove_leftover_segments() {
+    only_in_a_guest();
+    shell("rm -f /dev/shm/PostgreSQL.*");
+}
+
 /// A kernel setting that goes back when the test ends.
 struct Sysctl(String, String);
 

@@ -83,15 +83,15 @@ impl Blame {
         let (_, mut alike) =
             by_cause.max_by_key(|(holds, shares)| (bytes_of(shares), holds.clone())).unwrap_or_default();
 
-        let [in_processes, in_outsiders, in_shared, in_page_tables, in_alike] =
-            [&processes, &outsiders, &shared, &page_tables, &alike].map(|shares| bytes_of(shares));
-        let next_to_shared = in_alike.max(in_outsiders).max(in_page_tables).max(bytes_of(&unknown));
+        let [in_processes, in_outsiders, in_shared, in_page_tables, in_unknown, in_alike] =
+            [&processes, &outsiders, &shared, &page_tables, &unknown, &alike].map(|shares| bytes_of(shares));
+        let next_to_shared = in_alike.max(in_outsiders).max(in_page_tables).max(in_unknown);
         let largest = alike.iter().position_max_by_key(|share| share.team().map(|team| team.bytes));
         let in_largest = largest.and_then(|at| alike[at].team()).map_or(0, |team| team.bytes);
         let (party, culprits) =
             if in_shared > bytes_of(&shares) / 2 && in_shared / SHARED_ALLOWANCE > next_to_shared {
                 (Party::SharedMemory, shared)
-            } else if bytes_of(&unknown) > in_outsiders.max(in_processes).max(in_page_tables) {
+            } else if in_unknown > in_outsiders.max(in_processes).max(in_page_tables) {
                 (Party::UnknownSharedMemory, unknown)
             } else if in_outsiders > in_processes.saturating_add(in_page_tables) {
                 (Party::Outsiders, outsiders)

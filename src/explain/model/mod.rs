@@ -112,12 +112,7 @@ impl Model {
         }
         self.ledger = ClusterLedger::of(state);
         self.history.add_tick(state, &self.ledger, tick);
-        state.past.add_tick(tick, elapsed, &self.ledger, &self.history);
-        if let Some(post_mortem) = state.past.post_mortems.last_mut()
-            && tick.events.iter().any(|event| event.at == post_mortem.at)
-        {
-            post_mortem.add_ledgers(&departed);
-        }
+        state.past.add_tick(tick, elapsed, &self.ledger, &self.history, &departed);
         departed
     }
 

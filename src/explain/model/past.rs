@@ -148,6 +148,7 @@ impl Past {
         elapsed: Duration,
         ledger: &ClusterLedger,
         history: &History,
+        departed: &[Backend],
     ) {
         self.totals.lost_events.gain(tick.lost_events);
         self.totals.lost_ticks.gain(tick.lost_ticks);
@@ -182,7 +183,7 @@ impl Past {
         // The events of ticks that were left out are in the key frame's summary too, if that was read.
         let is_new = |event: &&Event| tick.lost_ticks == 0 || !self.knows(event);
         for event in Vec::from_iter(tick.events.iter().filter(is_new)) {
-            self.add_event(event, history);
+            self.add_event(event, history, departed);
         }
         if tick.trace.is_some() {
             self.trace.clone_from(&tick.trace);
@@ -212,7 +213,7 @@ impl Past {
         self.post_mortems.iter().any(is_among)
     }
 
-    fn add_event(&mut self, event: &Event, history: &History) {
+    fn add_event(&mut self, event: &Event, history: &History, departed: &[Backend]) {
         // A crash is listed once, however many processes it took.
         let is_listed = !matches!(&event.what, EventKind::Death(death) if death.others.is_none());
         self.totals.events.gain(is_listed.into());
@@ -223,6 +224,7 @@ impl Past {
                     Some(first) if death.others.is_none() => first.add_death(event.at, death, history),
                     _ => self.post_mortems.push(PostMortem::new(event.at, death, history)),
                 }
+                self.post_mortems.last_mut().into_iter().for_each(|latest| latest.add_ledgers(departed));
                 keep_last(&mut self.post_mortems, MOST_POST_MORTEMS);
                 return;
             }

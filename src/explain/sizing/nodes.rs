@@ -116,6 +116,11 @@ impl Reading<'_> {
         header + if is_exact { bytes } else { power_of_two(bytes) }
     }
 
+    /// What a row of `width` takes in a sort.
+    fn sorted_row(&self, width: f64) -> f64 {
+        self.chunk(width, 15) + SORT_ENTRY
+    }
+
     /// Each process's mean share. The planner's figure is a worker's, and it takes the leader to do less.
     fn expected_rows(&self) -> f64 {
         let workers = self.processes - 1.0;
@@ -133,7 +138,7 @@ impl Reading<'_> {
             ("Hash", Some(batches @ 2..)) => seen - seen / batches as f64,
             ("Sort", Some(runs)) => {
                 let in_runs = runs as f64 / self.readings() * self.each;
-                self.expected_rows().min(in_runs / (self.chunk(self.width(), 15) + SORT_ENTRY))
+                self.expected_rows().min(in_runs / self.sorted_row(self.width()))
             }
             (_, None) if node.has_spilled => seen,
             _ => 0.0,
@@ -165,7 +170,6 @@ impl Reading<'_> {
         let sorts = (node.allowed.unwrap_or(0) as f64 / self.each / self.readings()).round().max(1.0);
         let [array, rows] =
             ["TupleSort main", "Caller tuples"].map(|name| self.held(|holding| &*holding.context == name));
-        let per_row = |width| self.chunk(width, 15) + SORT_ENTRY;
         // The array is gone once it merges. Its runs then show how much a row takes, as far as the planner is right.
         let written = node.batches.map_or(0.0, |runs| (runs as f64 / self.readings() - 1.0) * self.each);
         let by_runs = if &*node.node == "Sort" { written / self.expected_rows().max(1.0) } else { 0.0 };
@@ -174,7 +178,7 @@ impl Reading<'_> {
         let array = if is_filling {
             (array / full).min(0.5)
         } else {
-            SORT_ENTRY / per_row(self.width()).max(by_runs)
+            SORT_ENTRY / self.sorted_row(self.width()).max(by_runs)
         };
         let whole = Limited {
             allowances: self.processes * sorts,
@@ -184,7 +188,8 @@ impl Reading<'_> {
 
         // Each run filled the allowance, but for the last. Its rows say how full that one was, if they agree.
         let (least, most, expected) = ((runs - 1.0) * self.each, runs * self.each, self.expected_rows());
-        let by_rows = [self.width(), self.width_on_disk(expected)].map(|width| expected * per_row(width));
+        let by_rows =
+            [self.width(), self.width_on_disk(expected)].map(|width| expected * self.sorted_row(width));
         let need = match node.is_sorted {
             true => by_rows.into_iter().filter(|need| (least..=most).contains(need)).reduce(f64::max),
             false => Some(by_rows[0].max(most)),
