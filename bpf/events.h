@@ -81,6 +81,7 @@ struct process {
 enum event_kind {
 	EVENT_GROWTH,        /* struct capture: a statement reached a new high; detail is set if that is worth a look */
 	EVENT_CREEP,         /* struct header: a backend has grown much, over many small statements; detail is its size */
+	EVENT_PRESSURE,      /* struct header: the guard should look */
 	EVENT_LAST_LOOK,     /* struct capture: the process is exiting */
 	EVENT_FATAL_SIGNAL,  /* struct capture; detail is the signal */
 	EVENT_FAILED_ALLOC,  /* struct capture; detail is the size asked for */

@@ -1,4 +1,5 @@
 /* Page faults and frees: each backend's peak, and a stack for every megabyte that it grows. */
+#include "guard.h"
 #include "stack.h"
 #include "statement.h"
 
@@ -119,6 +120,7 @@ int BPF_PROG(on_rss_change, struct mm_struct *mm, int counter)
 		member->unsampled += now - member->checked;
 	__sync_fetch_and_add(&all_private, now - member->checked);
 	note_most_held();
+	wake_guard(member, session_step && now / session_step > member->checked / session_step);
 	member->checked = now;
 	if (!member->statement.id && now < member->statement.base)
 		member->statement.base = now;

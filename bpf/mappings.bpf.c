@@ -1,4 +1,5 @@
 /* brk, mmap, munmap and mremap: their volume, dynamic shared memory, and allocations that fail. */
+#include "guard.h"
 #include "segments.h"
 #include "statement.h"
 
@@ -57,6 +58,7 @@ static __always_inline void attach_dsm(struct member *member, __u64 bytes, __u32
 	if (member->dsm > member->statement.dsm_peak)
 		member->statement.dsm_peak = member->dsm;
 	mark_high_water(member, SLOT_MAPPING);
+	wake_guard(member, session_limit);
 }
 
 static __always_inline void count_call(struct member *member, long number, void *registers)

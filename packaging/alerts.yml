@@ -7,6 +7,19 @@ groups:
         annotations:
           summary: The OOM killer took a PostgreSQL process
           description: Run `pgmemtrace report /var/lib/pgmemtrace/{{ $labels.cluster }} --from '30m ago'` on {{ $labels.instance }}.
+      # A runaway is over between two scrapes, so this counts what pgmemtrace saw in between.
+      - alert: PostgresKillInSight
+        expr: increase(pgmemtrace_kills_in_sight_total[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: Memory came close to an OOM kill
+          description: The log of pgmemtrace on {{ $labels.instance }} names the session and the cause.
+      - alert: PostgresGuardIntervened
+        expr: sum without (action) (increase(pgmemtrace_interventions_total[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: The guard stopped a statement or a session
+          description: The log of pgmemtrace on {{ $labels.instance }} says which, and why.
       - alert: PostgresNearMemoryLimit
         expr: pgmemtrace_headroom_bytes / pgmemtrace_limit_bytes < 0.1
         for: 2m

@@ -11,16 +11,22 @@ use clap::{
     parser::ValueSource,
 };
 
+use super::guard_flags::GuardFlags;
 use crate::{
     domain::{
+        guard::Rules,
         records::{Level, Pid},
         sql::{Disclosure, Literals},
         units::{MB, TypedTime, parse_age, parse_duration, parse_size},
     },
-    explain::sizing::{Scenario, Setting},
+    explain::{
+        guard::Guard,
+        sizing::{Scenario, Setting},
+    },
     observe::{
         calls::{TraceOptions, trial},
         collect::Options,
+        guard::ration,
         kernel::CounterSet,
         target::Target,
     },
@@ -30,7 +36,7 @@ use crate::{
 /// Shows what a PostgreSQL server's memory is, who took it and what to do.
 ///
 /// With no command, it shows the live screen, or plain text for each tick when piped. It needs no
-/// extension, restart or login, and never stops or writes to a backend.
+/// extension, restart or login, and signals a backend only if you ask for the guard.
 #[derive(Parser)]
 #[command(name = "pgmemtrace", version)]
 pub struct Cli {
@@ -125,6 +131,8 @@ pub enum Command {
         #[arg(long)]
         seccomp: bool,
     },
+    #[command(name = ration::COMMAND, hide = true)]
+    KeepRation { pid: Pid },
 }
 
 #[derive(Args, Default)]
@@ -184,6 +192,8 @@ impl Source {
             use_bpf: !self.no_bpf,
             counters: if self.software_counters { CounterSet::Software } else { CounterSet::Hardware },
             trace: None,
+            guard: Rules::default(),
+            policy: Guard::with,
         }
     }
 }
@@ -204,12 +214,14 @@ pub struct Sampling {
     budget: Budget,
     #[command(flatten)]
     pub source: Source,
+    #[command(flatten)]
+    pub guard: GuardFlags,
 }
 
 impl Sampling {
     pub fn options(&self) -> Options {
         let trace = self.trace.map(|level| TraceOptions { level, duration: None, budget: self.budget.0 });
-        Options { interval: self.interval, trace, ..self.source.options() }
+        Options { interval: self.interval, trace, guard: self.guard.rules(), ..self.source.options() }
     }
 }
 
@@ -357,7 +369,7 @@ fn parse_max_size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "expected at least 64kB: a number alone is bytes".to_owned())
 }
 
-fn parse_memory(text: &str) -> Result<u64, String> {
+pub(super) fn parse_memory(text: &str) -> Result<u64, String> {
     Some(parse_size(text)?)
         .filter(|bytes| *bytes >= MB)
         .ok_or_else(|| "expected a size such as 16GB: a number alone is bytes".to_owned())

@@ -166,5 +166,10 @@ pub fn run(duration: Option<Duration>) -> Result<()> {
     if interrupted {
         return Ok(());
     }
-    watch::run(Options { target: Target::Pid(postmaster), ..Source::default().options() }, None, duration)
+    watch::run(
+        Options { target: Target::Pid(postmaster), ..Source::default().options() },
+        None,
+        None,
+        duration,
+    )
 }

@@ -136,6 +136,7 @@ impl<'a> Fleet<'a> {
         let identity = Identity::of(postmaster);
         let options =
             Options { target: Target::Known(identity.clone()), ..self.arguments.sampling.options() };
+        let on_alert = self.arguments.sampling.guard.on_alert.clone();
         let rotation = self.archive.as_ref().map(|archive| archive.rotation(Some(&name)));
         let (metrics, mut has_begun, label) =
             (self.metrics.clone(), self.has_begun.subscribe(), name.clone());
@@ -144,7 +145,7 @@ impl<'a> Fleet<'a> {
         let current_pid = pid.clone();
         let recorder = spawn_local(async move {
             let started = tokio::select! {
-                started = Live::start(options, rotation.map(Output::directory).transpose()?, false) => started,
+                started = Live::start(options, on_alert, rotation.map(Output::directory).transpose()?, false) => started,
                 _ = &mut stopped => return Ok(()),
             };
             drop(attached);

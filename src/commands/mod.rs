@@ -4,6 +4,7 @@ pub mod cli;
 mod demo;
 mod doctor;
 mod fleet;
+mod guard_flags;
 mod live;
 mod offline;
 mod record;
@@ -24,11 +25,12 @@ use clap::{CommandFactory, ValueEnum};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
-    commands::cli::{Cli, Command, SnapshotFormat, Source},
+    commands::cli::{Cli, Command, SnapshotFormat, Source, Watch},
     domain::threads::{runtime, sleep_until_any},
     observe::{
         calls::trial,
         collect::{Collector, Options},
+        guard::ration,
         kernel::privileges,
         target::Target,
     },
@@ -46,7 +48,8 @@ const ATTACH_PATIENCE: Duration = Duration::from_secs(5);
 pub fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => {
-            watch::run(cli.watch.sampling.options(), cli.watch.record.as_deref(), cli.watch.sampling.duration)
+            let Watch { record, sampling } = cli.watch;
+            watch::run(sampling.options(), sampling.guard.on_alert, record.as_deref(), sampling.duration)
         }
         Some(Command::Snapshot { source, format }) => snapshot(&source, format),
         Some(Command::Record(arguments)) => record::run(&arguments),
@@ -61,6 +64,7 @@ pub fn run(cli: Cli) -> Result<()> {
         Some(Command::Demo { duration }) => demo::run(duration),
         Some(Command::Manual { directory }) => manual(&directory),
         Some(Command::ProbeTrial { seccomp }) => trial::child(seccomp),
+        Some(Command::KeepRation { pid }) => ration::keep(pid),
     }
 }
 

@@ -49,7 +49,8 @@ async fn record(arguments: &Record, archive: Option<Archive>, tidier: Option<Tid
         (Some(path), _) => Some(Output::file(path)?),
         (None, archive) => archive.map(|archive| Output::directory(archive.rotation(None))).transpose()?,
     };
-    let attaching = Live::start(arguments.sampling.options(), output, false);
+    let attaching =
+        Live::start(arguments.sampling.options(), arguments.sampling.guard.on_alert.clone(), output, false);
     let (live, first) = unless_blocked_and_interrupted(attaching).await??;
     begin(title(&live.model))?;
     Recorder::new(live, &first, metrics, None).run(stop, |_| true).await
@@ -57,6 +58,7 @@ async fn record(arguments: &Record, archive: Option<Archive>, tidier: Option<Tid
 
 pub fn run(arguments: &Record) -> Result<()> {
     privileges::require()?;
+    privileges::require_for(&arguments.sampling.guard.rules())?;
     privileges::protect_from_oom();
     let retention = Retention { age: arguments.keep, bytes: arguments.max_size };
     let opened =

@@ -8,7 +8,7 @@ use crate::{
         records::{EventKind, Tick},
         text::counted,
     },
-    view::{export::metrics::Metrics, present::events::Item},
+    view::{alerts::Alerts, export::metrics::Metrics, present::events::Item},
 };
 
 /// One cluster's recording, with its metrics and its lines in the log.
@@ -43,16 +43,15 @@ impl Recorder {
     fn take(&self, tick: &Tick, is_news: impl Fn(&EventKind) -> bool) {
         let model = &self.live.model;
         self.metrics.iter().for_each(|metrics| metrics.update(self.label(), model, tick));
-        for event in tick.events.iter().filter(|event| is_news(&event.what)) {
-            // A crash has one post-mortem, which counts its further deaths.
-            let item = match &event.what {
-                EventKind::Death(death) => model.state.past.post_mortem_of(event.at, death).map(Item::Death),
-                // The kernel has logged these already.
-                EventKind::EarlierKill(_) => None,
-                _ => Some(Item::Event(event)),
-            };
-            item.into_iter().for_each(|item| self.log(&item.summary()));
-        }
+        // The kernel has logged earlier kills already.
+        let is_listed = |what: &EventKind| {
+            is_news(what)
+                && !Alerts::covers(what)
+                && !matches!(what, EventKind::EarlierKill(_) | EventKind::Freed { .. })
+        };
+        let events = tick.events.iter().filter(|event| is_listed(&event.what));
+        events.for_each(|event| self.log(&Item::Event(event).summary()));
+        self.live.latest_alerts.iter().for_each(|alert| self.log(&alert.line));
         if tick.lost_events > 0 {
             self.log(&format!("{} lost: the ring buffer was full", counted(tick.lost_events, "event")));
         }

@@ -72,12 +72,18 @@ async fn print_ticks(
     }
 }
 
-pub fn run(options: Options, record: Option<&Path>, duration: Option<Duration>) -> Result<()> {
+pub fn run(
+    options: Options,
+    on_alert: Option<String>,
+    record: Option<&Path>,
+    duration: Option<Duration>,
+) -> Result<()> {
     privileges::require()?;
+    privileges::require_for(&options.guard)?;
     privileges::protect_from_oom();
     block_on(async {
         let mut interrupts = Interrupts::catch()?;
-        let attaching = Live::start(options, record.map(Output::file).transpose()?, true);
+        let attaching = Live::start(options, on_alert, record.map(Output::file).transpose()?, true);
         let (mut live, first) = unless_blocked_and_interrupted(attaching).await??;
         let until = duration.and_then(|duration| Instant::now().checked_add(duration));
         if io::stdout().is_terminal() {

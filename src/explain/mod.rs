@@ -3,5 +3,6 @@
 pub mod blame;
 pub mod causes;
 pub mod findings;
+pub mod guard;
 pub mod model;
 pub mod sizing;

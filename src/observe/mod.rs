@@ -2,6 +2,7 @@
 
 pub mod calls;
 pub mod collect;
+pub mod guard;
 pub mod heap;
 pub mod inspect;
 pub mod kernel;

@@ -1,5 +1,6 @@
 //! The screen, reports, exports and the log. They see ticks, and never the collector that made them.
 
+pub mod alerts;
 pub mod export;
 pub mod logging;
 pub mod playback;

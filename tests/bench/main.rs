@@ -1,6 +1,7 @@
 //! The measurements behind docs/performance.md. Run by scripts/bench, which says how.
 
 mod cost;
+mod guard;
 mod scale;
 #[path = "../support/mod.rs"]
 mod support;
@@ -54,10 +55,11 @@ fn memory(pid: u32) -> f64 {
     (proc_bytes(pid, "status", "VmRSS") + maps.values().sum::<u64>()) as f64 / MB as f64
 }
 
-const BENCHMARKS: [(&str, fn()); 10] = [
+const BENCHMARKS: [(&str, fn()); 11] = [
     ("default-mode", cost::default_mode),
     ("call-tracing", cost::call_tracing),
     ("bystanders", cost::bystanders),
+    ("guard", guard::reaction),
     ("1000-backends", || scale::backends(1000)),
     ("5000-backends", || scale::backends(5000)),
     ("churn", scale::churn),

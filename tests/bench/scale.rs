@@ -29,14 +29,15 @@ fn timed(runs: usize, mut command: impl FnMut() -> Command) -> Spread {
     Spread::of((0..runs).map(|_| milliseconds(|| run(command().stdout(Stdio::null())))))
 }
 
-fn views(terminal: &mut Terminal) {
+/// `findings` is some text of that view.
+fn views(terminal: &mut Terminal, findings: &str) {
     let steps = [
         ("2", "STATEMENT"),
         ("3", "3 MINUTES"),
         ("4", "Growth of private"),
         ("5", "cluster's ledger"),
         ("6", "EVENT"),
-        ("7", "Remedy"),
+        ("7", findings),
         ("1", "PRIVATE"),
         ("g", "COUNT"),
         ("gggg", " PID "),
@@ -61,7 +62,12 @@ pub fn backends(count: u32) {
             Guard::spawn(Command::new(unpacked("atop")).env("ATOPACCT", "").arg("-w").arg(&raw_log).arg("1"));
         let top = Guard::spawn(Command::new("top").args(["-b", "-d", "1"]).stdout(Stdio::null()));
         // Every backend is inspected once at the start, which is not what a tick costs.
-        pause(3000 + 16 * u64::from(count));
+        let is_inspected =
+            |backend: &Value| backend["ledger"].is_object() || backend["application"] != "pgbench";
+        pause(3000);
+        while !report(&recorder.path).list("backends").iter().all(is_inspected) {
+            pause(5000);
+        }
         let figures =
             || [cpu_time(recorder.running.pid()), cpu_time(top.0.id()), size(&recorder.path), size(&raw_log)];
         let periods: Vec<[f64; 4]> = (0..if count > 1000 { 2 } else { 3 })
@@ -99,7 +105,7 @@ pub fn backends(count: u32) {
     println!("start to the first screen: {:.0} ms", Spread::of((0..5).map(|_| milliseconds(first_screen))));
     let mut terminal = first_screen();
     (0..8 * count / 1000).for_each(|_| (pause(1000), terminal.read(0)).0);
-    views(&mut terminal);
+    views(&mut terminal, "Remedy");
     println!("the live screen's memory: {:.0} MB with BPF maps", memory(terminal.child.0.id()));
     drop(terminal);
     println!("snapshot: {:.0} ms", timed(3, || cluster.tool(&["snapshot", "--format", "json"])));
@@ -198,7 +204,7 @@ pub fn long_recording() {
             Spread::of(times.iter().map(|time| milliseconds(|| open(time))))
         );
         let mut terminal = open(&times[2]);
-        views(&mut terminal);
+        views(&mut terminal, "Nothing here calls");
         println!("replay's memory: {} MB", proc_bytes(terminal.child.0.id(), "status", "VmHWM") / MB);
         for (command, format) in [
             ("report", "text"),

@@ -1,7 +1,9 @@
 //! Tests that take a machine's memory away. scripts/test runs them in QEMU, one at a time.
 
 mod blame;
+mod cases;
 mod clock;
+mod guard;
 mod kernel_log;
 mod kills;
 mod limits;
@@ -14,13 +16,6 @@ mod swap;
 use std::{fs, path::PathBuf, process::Command};
 
 use support::*;
-
-/// It takes about 500 MB of dynamic shared memory, where work_mem allows that and merge joins are off.
-const PARALLEL_JOIN: &str = "
-    CREATE UNLOGGED TABLE keys AS SELECT generate_series(1, 120000) AS k; ANALYZE keys;
-    SET parallel_setup_cost = 0; SET min_parallel_table_scan_size = 0; SET enable_nestloop = off;
-    SELECT max(pad) FROM (TABLE keys UNION ALL TABLE keys) a
-    LEFT JOIN (SELECT k, coalesce(lpad(k::text, 4000), '') AS pad FROM keys) b USING (k)";
 
 fn only_in_a_guest() {
     assert!(

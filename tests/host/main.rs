@@ -8,6 +8,7 @@ mod experiments;
 mod finding;
 mod fleet;
 mod growth;
+mod guard;
 mod incidents;
 mod ledger;
 mod outputs;

@@ -9,6 +9,13 @@ const TABLES: &str = "
     VACUUM ANALYZE";
 const SERIAL: &str = "max_parallel_workers_per_gather = 0";
 
+/// It takes about 500 MB of dynamic shared memory, where work_mem allows that and merge joins are off.
+pub const PARALLEL_JOIN: &str = "
+    CREATE UNLOGGED TABLE keys AS SELECT generate_series(1, 120000) AS k; ANALYZE keys;
+    SET parallel_setup_cost = 0; SET min_parallel_table_scan_size = 0; SET enable_nestloop = off;
+    SELECT max(pad) FROM (TABLE keys UNION ALL TABLE keys) a
+    LEFT JOIN (SELECT k, coalesce(lpad(k::text, 4000), '') AS pad FROM keys) b USING (k)";
+
 pub struct Workload {
     pub name: &'static str,
     /// What it is recorded with, and what `work_mem` and the number of clients are changed to.

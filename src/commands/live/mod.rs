@@ -2,6 +2,7 @@
 //!
 //! This runs on the thread that also draws the screen and serves metrics, so nothing here waits for I/O.
 
+mod on_alert;
 mod output;
 
 use std::{
@@ -18,6 +19,7 @@ use tokio::{
     time::timeout,
 };
 
+use self::on_alert::OnAlert;
 pub use self::output::Output;
 use crate::{
     domain::{
@@ -30,7 +32,10 @@ use crate::{
         collect::{Command, Feed, Options},
     },
     store::recording::{RecentTicks, create_private},
-    view::tui::LiveSource,
+    view::{
+        alerts::{Alert, Alerts},
+        tui::{LiveSource, Stop},
+    },
 };
 
 /// In a crash loop, the last minutes are saved no more often than this.
@@ -42,6 +47,10 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 pub struct Live {
     pub model: Model,
+    /// Those of the last tick.
+    pub latest_alerts: Vec<Alert>,
+    alerts: Alerts,
+    on_alert: Option<OnAlert>,
     feed: Feed,
     output: Option<Output>,
     recent_ticks: Option<RecentTicks>,
@@ -60,11 +69,15 @@ impl Live {
     /// Returns with the first tick, so the probes are attached by then.
     pub async fn start(
         options: Options,
+        on_alert: Option<String>,
         output: Option<Output>,
         keeps_last_minutes: bool,
     ) -> Result<(Self, Tick)> {
         let mut live = Self {
             model: Model::default(),
+            latest_alerts: Vec::new(),
+            alerts: Alerts::default(),
+            on_alert: on_alert.map(OnAlert::start).transpose()?,
             feed: Feed::start(options)?,
             output,
             recent_ticks: keeps_last_minutes.then(RecentTicks::new),
@@ -92,6 +105,10 @@ impl Live {
             .iter_mut()
             .try_for_each(|recent_ticks| recent_ticks.write(tick, &self.model.state))?;
         self.model.apply(tick);
+        self.latest_alerts = self.alerts.after(tick, &self.model);
+        if let Some(on_alert) = &self.on_alert {
+            self.latest_alerts.iter().for_each(|alert| on_alert.send(alert));
+        }
 
         let is_oom_kill = tick
             .events
@@ -129,11 +146,14 @@ impl Live {
     /// Takes a last tick and closes the recording, which it does whatever else has failed.
     pub async fn finish(mut self) -> Result<()> {
         let last = timeout(LONGEST_WAIT, self.take_last_ticks()).await.context("the collector is blocked");
-        let Self { model, output, saves, .. } = self;
+        let Self { model, output, saves, on_alert, .. } = self;
         let closed =
             spawn_blocking(move || output.map_or(Ok(()), |output| output.finish(&model.state))).await?;
         let saved =
             timeout(LONGEST_WAIT, saves.join_all()).await.context("the last minutes could not be saved");
+        if let Some(on_alert) = on_alert {
+            on_alert.finish().await;
+        }
         last?.and(closed).and(saved.map(drop))
     }
 }
@@ -161,6 +181,10 @@ impl LiveSource for Live {
 
     fn select(&self, backend: Option<Pid>) {
         self.feed.send(Command::Select(backend));
+    }
+
+    fn stop(&self, Stop { pid, born, statement }: Stop) {
+        self.feed.send(Command::Stop { pid, born, statement });
     }
 
     fn toggle_trace(&self, level: Level, backend: Pid, longest: Duration) -> Result<()> {

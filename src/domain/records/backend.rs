@@ -147,6 +147,11 @@ impl Activity {
     pub fn is_active(&self) -> bool {
         self.state.as_deref() == Some("active")
     }
+
+    /// The start of the statement that is running.
+    pub fn running_since(&self) -> Option<Time> {
+        if self.is_active() { self.started } else { None }
+    }
 }
 
 /// A process's own settings, in bytes.
@@ -343,8 +348,7 @@ impl Backend {
 
     /// The same, unless that was a statement which has since ended.
     pub fn current_execution(&self) -> Option<&Arc<Execution>> {
-        let running = if self.activity.is_active() { self.activity.started } else { None };
-        self.execution().filter(|execution| execution.statement == running)
+        self.execution().filter(|execution| execution.statement == self.activity.running_since())
     }
 
     pub fn context_totals(&self) -> Vec<ContextTotal> {

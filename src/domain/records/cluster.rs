@@ -208,6 +208,22 @@ impl Host {
         }
     }
 
+    /// The limit at which the kernel kills. `memory.high` only throttles, so that is the next one beyond it.
+    pub fn killing_limit(&self) -> Limit {
+        match (self.limit.kind, self.limit.kill_at) {
+            (LimitKind::Throttle, Some(bytes)) => {
+                Limit { kind: LimitKind::Kill, bytes, ..self.limit.clone() }
+            }
+            (LimitKind::Throttle, None) => Limit {
+                bytes: self.total,
+                used: self.total.saturating_sub(self.available),
+                swap_room: self.limit.swap_room,
+                ..Limit::default()
+            },
+            _ => self.limit.clone(),
+        }
+    }
+
     /// The page tables that it takes to map `bytes`, at 8 bytes for each page.
     pub fn page_tables_for(&self, bytes: u64) -> u64 {
         bytes / (self.page_size / 8).max(1)

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Census, ContextTotal, Counters, Execution, Ledger, Pid, Profile, Program, Session, Settings, Tags,
-    is_default,
+    Alarm, Census, ContextTotal, Counters, Execution, Intervention, Ledger, Pid, Profile, Program, Session,
+    Settings, Tags, Team, is_default,
 };
 use crate::domain::{text::Text, units::Time};
 
@@ -37,7 +37,25 @@ pub enum EventKind {
         bytes: u64,
         backend: Box<LastState>,
     },
+    Alarm(Box<Alarm>),
+    Intervention(Box<Intervention>),
+    /// The statement or session that the guard last signalled in this backend has ended.
+    Freed {
+        pid: Pid,
+        bytes: u64,
+    },
     Notice(Text),
+}
+
+impl EventKind {
+    /// The session that an alarm or an intervention is about.
+    pub fn team(&self) -> Option<&Team> {
+        match self {
+            Self::Alarm(alarm) => alarm.culprit.as_ref(),
+            Self::Intervention(intervention) => Some(&intervention.team),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

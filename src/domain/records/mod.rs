@@ -11,6 +11,7 @@ mod event;
 mod execution;
 mod groups;
 mod growth;
+mod guard;
 mod profile;
 mod unknown;
 
@@ -26,6 +27,7 @@ pub use self::{
     execution::*,
     groups::{StatementGroup, StatementGroups},
     growth::*,
+    guard::*,
     profile::{Profile, Profiler},
     unknown::{known_items, known_or_none},
 };

@@ -19,6 +19,7 @@ use crate::{
 };
 
 pub(super) const OOM_KILL: &str = "oom-kill";
+pub(super) const IDS: [&str; 4] = [OOM_KILL, "killed", "crash", "failed-allocation"];
 
 impl PostMortem {
     /// What happened, in one sentence without its full stop.
@@ -48,7 +49,7 @@ impl PostMortem {
         }
     }
 
-    fn finding(&self) -> Finding {
+    pub fn finding(&self) -> Finding {
         let victim = &self.death.victim;
         let plain = |id, remedy: &str| Finding {
             id,

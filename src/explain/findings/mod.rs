@@ -5,6 +5,7 @@ mod holders;
 mod holdings;
 mod idle;
 mod incidents;
+mod interventions;
 mod leak;
 mod on_disk;
 mod ranking;
@@ -122,6 +123,11 @@ pub struct Finding {
 }
 
 impl Finding {
+    /// Whether it tells of one event, and not of a state.
+    pub fn is_of_event(&self) -> bool {
+        incidents::IDS.contains(&self.id) || self.id == interventions::ID
+    }
+
     /// A key for sorting, in which the most important finding is lowest.
     pub fn rank(&self) -> impl Ord + use<> {
         // A kill comes before the findings that led up to it.
@@ -210,6 +216,7 @@ pub fn find(model: &Model, tense: Tense) -> Vec<Finding> {
         findings.iter_mut().for_each(|finding| urgent::escalate(model, finding));
     }
     findings.extend(incidents::find(model));
+    findings.extend(interventions::find(model));
     findings.iter_mut().for_each(|finding| finding.pids.truncate(MOST_PIDS));
     shortlist(findings)
 }

@@ -21,7 +21,7 @@ const POOL: &str =
 pub(super) struct Diagnosis {
     pub holder: String,
     pub remedy: String,
-    cause: Option<&'static str>,
+    pub cause: Option<&'static str>,
     pub setting: Option<&'static str>,
 }
 

@@ -148,6 +148,20 @@ fn sum_up(mut teams: Vec<Team>, is_mixed: bool) -> AlikeSessions {
     }
 }
 
+/// The state of the first of `members`, with the others' `own` memory, contexts and plans added.
+pub(super) fn with_workers(members: &[&LastState], own: impl Fn(&LastState) -> u64) -> LastState {
+    let mut state = members[0].clone();
+    for worker in &members[1..] {
+        state.counters.anon.gain(own(worker));
+        state.contexts = ContextTotal::by_name(state.contexts.iter().chain(&worker.contexts).cloned());
+        state.contexts_from = state.contexts_from.or(worker.contexts_from);
+        if let Some((ours, theirs)) = state.execution.as_mut().zip(worker.execution.as_ref()) {
+            add_worker(Arc::make_mut(ours), theirs);
+        }
+    }
+    state
+}
+
 impl Count {
     /// `older` are the segments that it has had mapped since before the hooks began.
     pub fn add_member<'a>(
@@ -231,16 +245,7 @@ impl Count {
             self.members.values().sorted_by_key(|state| (state.session.leader.is_some(), state.pid));
         let teams = leaders_first.into_group_map_by(|state| state.session.leader.unwrap_or(state.pid));
         let teams = teams.into_values().map(|members| {
-            let mut state = members[0].clone();
-            for worker in &members[1..] {
-                state.counters.anon.gain(own(worker));
-                state.contexts =
-                    ContextTotal::by_name(state.contexts.iter().chain(&worker.contexts).cloned());
-                state.contexts_from = state.contexts_from.or(worker.contexts_from);
-                if let Some((ours, theirs)) = state.execution.as_mut().zip(worker.execution.as_ref()) {
-                    add_worker(Arc::make_mut(ours), theirs);
-                }
-            }
+            let state = with_workers(&members, own);
             let is_its = |id: u64| {
                 id != 0 && members.iter().any(|member| self.statements.get(&member.pid) == Some(&id))
             };

@@ -59,7 +59,7 @@ impl LastState {
     }
 }
 
-fn shorten(state: &mut LastState) {
+pub(super) fn shorten(state: &mut LastState) {
     ContextTotal::keep_largest(&mut state.contexts, MOST_CONTEXTS);
 }
 

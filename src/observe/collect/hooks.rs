@@ -19,6 +19,7 @@ impl Collector {
             match event {
                 KernelEvent::Growth(capture) => self.on_growth(&capture),
                 KernelEvent::Creep(header) => self.on_creep(&header),
+                KernelEvent::Pressure => self.guard.wake(),
                 KernelEvent::LastLook(capture) => self.on_last_look(&capture),
                 KernelEvent::FatalSignal(capture) => {
                     self.last_state(&capture)
@@ -103,6 +104,7 @@ impl Collector {
     }
 
     fn on_failed_allocation(&mut self, capture: &bpf::capture) {
+        self.guard.note_failed_allocation(capture.header.pid);
         if let Some(state) = self.last_state(capture) {
             let what = EventKind::FailedAllocation { bytes: capture.header.detail, backend: Box::new(state) };
             let event = Event { at: self.clock.at(capture.header.at), what };

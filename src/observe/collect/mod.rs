@@ -6,11 +6,13 @@ mod crash;
 mod deaths;
 mod failures;
 mod growth;
+mod guarding;
 mod hardware_watch;
 mod hooks;
 mod looks;
 mod open_statement;
 mod parallel_plan;
+mod pressure;
 mod processes;
 mod runner;
 mod sampling;
@@ -29,13 +31,14 @@ use itertools::Itertools;
 
 pub use self::runner::{Command, Feed};
 use self::{
-    census::Surroundings, deaths::Deaths, failures::Failures, growth::GrowthByStack,
+    census::Surroundings, deaths::Deaths, failures::Failures, growth::GrowthByStack, guarding::Guarding,
     hardware_watch::HardwareWatch, processes::Processes, schedule::Schedule, statements::Statements,
     tracing::Tracing, watch::Watch,
 };
 use crate::{
     domain::{
-        records::{ClockSteps, Cluster, Event, EventKind, Shared, Tick},
+        guard::{Policy, Rules},
+        records::{ClockSteps, Cluster, Event, EventKind, Host, Shared, Tick},
         sql::Disclosure,
         text::Text,
         units::{MB, Total, span},
@@ -68,6 +71,9 @@ pub struct Options {
     pub counters: CounterSet,
     /// Traces the whole cluster from the start.
     pub trace: Option<TraceOptions>,
+    pub guard: Rules,
+    /// Makes what chooses for the guard.
+    pub policy: fn(Rules) -> Box<dyn Policy>,
 }
 
 /// One run of a postmaster.
@@ -94,6 +100,7 @@ pub struct Collector {
     growth: GrowthByStack,
     deaths: Deaths,
     failures: Failures,
+    guard: Guarding,
     hardware_watch: HardwareWatch,
     tracing: Option<Tracing>,
     /// What cannot be measured on this host, whichever cluster is attached.
@@ -136,6 +143,7 @@ impl Collector {
                 Ok(tracer) => Box::new(tracer),
                 Err(_) => Box::new(Polling::default()),
             },
+            guard: Guarding::new((options.policy)(options.guard.clone())),
             options,
             clock_steps: ClockSteps::default(),
             run: None,
@@ -221,10 +229,16 @@ impl Collector {
             .total()
     }
 
+    fn read_host(&self) -> Host {
+        let no_cgroups = Cgroups::default();
+        read_host(self.run.as_ref().map_or(&no_cgroups, |run| &run.cgroups), self.cluster.running_pid())
+    }
+
     fn collect(&mut self, kind: TickKind) -> Result<Tick> {
         let began = Instant::now();
         self.handle_kernel_events();
         let lost_events = self.sampler.lost_events();
+        let is_first = self.surveyed.is_none();
         let survey_is_due = self.surveyed.is_none_or(|at| at.elapsed() >= BETWEEN_SURVEYS);
         if survey_is_due {
             self.surveyed = Some(began);
@@ -247,16 +261,26 @@ impl Collector {
             );
         }
         self.survey(survey_is_due);
-        let no_cgroups = Cgroups::default();
-        let cgroups = self.run.as_ref().map_or(&no_cgroups, |run| &run.cgroups);
-        let host = read_host(cgroups, self.cluster.running_pid());
-        if let Some(shared) = self.shared.as_ref().filter(|shared| shared.size > 0) {
-            self.deaths.note_surroundings(Surroundings::new(&host, shared, cgroups));
+        let host = self.read_host();
+        if let Some((shared, run)) =
+            self.shared.as_ref().filter(|shared| shared.size > 0).zip(self.run.as_ref())
+        {
+            self.deaths.note_surroundings(Surroundings::new(&host, shared, &run.cgroups));
+        }
+        if kind == TickKind::Usual {
+            self.consult_guard(&host);
+        }
+        if is_first && self.options.guard.acts() {
+            self.lift_old_rations();
         }
         self.hardware_watch.update(&mut self.processes, self.clock.now());
-        self.handle_inspections(
-            Instant::now() + if kind == TickKind::Complete { SNAPSHOT_PATIENCE } else { PATIENCE },
-        );
+        let patience = match kind {
+            TickKind::Complete => SNAPSHOT_PATIENCE,
+            TickKind::Usual if self.options.guard.acts() && self.guard.is_hurried() => Duration::ZERO,
+            _ => PATIENCE,
+        };
+        self.handle_inspections(Instant::now() + patience);
+        self.guard.has_news = false;
         self.follow_trace(kind == TickKind::Last);
 
         let at = self.clock.now();

@@ -77,7 +77,7 @@ impl Processes {
         if process.started != figures.started || at < process.seen {
             return None;
         }
-        (process.seen, process.counted) = (at, figures.counted);
+        (process.seen, process.counted, process.statement) = (at, figures.counted, figures.statement);
         process.edit().counters = figures.update(&process.now.counters);
         if figures.oom_score_adj != process.now.details.oom_score_adj {
             process.edit_details(|details| details.oom_score_adj = figures.oom_score_adj);

@@ -13,7 +13,7 @@ use crate::{
     domain::{
         records::{Pid, Tick},
         threads::{runtime, sleep_until_any},
-        units::span,
+        units::{Time, span},
     },
     observe::calls::TraceOptions,
 };
@@ -28,6 +28,8 @@ pub enum Command {
     Select(Option<Pid>),
     /// Starts tracing a backend's calls, or stops the trace that is under way.
     ToggleTrace(TraceOptions, Pid),
+    /// Cancels the statement that began at `statement`, or without one terminates the idle session.
+    Stop { pid: Pid, born: Time, statement: Option<Time> },
 }
 
 /// A running collector. Its last tick follows `stop`, or is an error.
@@ -88,6 +90,7 @@ impl Collector {
     fn handle_command(&mut self, command: Command) {
         match (command, &mut self.tracing) {
             (Command::Select(pid), _) => self.hardware_watch.selected = pid,
+            (Command::Stop { pid, born, statement }, _) => self.stop_on_request(pid, born, statement),
             (Command::ToggleTrace(..), Some(tracing)) => tracing.stop(),
             (Command::ToggleTrace(trace_options, pid), None) => self.start_trace(trace_options, Some(pid)),
         }
@@ -106,7 +109,8 @@ impl Collector {
         let mut due = Instant::now();
         loop {
             let wake = if self.cluster.up { due } else { due.min(Instant::now() + self.between_searches()) };
-            let wake = self.watch.next_step().map_or(wake, |step| wake.min(step.into()));
+            let steps = self.watch.next_step().into_iter().chain(self.guard.next_look());
+            let wake = steps.map(Instant::from).fold(wake, Instant::min);
             tokio::select! {
                 () = sleep_until(wake) => {}
                 ready = next_urgent_event() => {
@@ -119,8 +123,10 @@ impl Collector {
                     None => break,
                 },
             }
+            self.keep_guard()?;
             self.keep_watch();
             let is_urgent = !self.cluster.up && self.look_for_postmaster()
+                || self.guard.has_news
                 || self.statements.waiting() + self.processes.departures() > MOST_WAITING;
             if is_urgent || Instant::now() >= due {
                 if ticks.send(Ok(self.collect(TickKind::Usual)?)).is_err() {

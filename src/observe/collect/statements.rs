@@ -213,9 +213,9 @@ impl Statements {
     }
 
     /// Adds what is known of the statement that the process is a part of.
-    pub fn add_evidence(&mut self, mut state: LastState, id: u64) -> LastState {
-        if self.current(state.pid) == Some(id)
-            && let Some(open) = self.record_of(state.pid)
+    pub fn add_evidence(&self, mut state: LastState, id: u64) -> LastState {
+        if let Some(key) = self.joined.get(&state.pid).filter(|key| key.id == id)
+            && let Some(open) = self.open.get(key)
         {
             if let Some(part) = open.parts.iter().rfind(|part| part.pid == state.pid) {
                 state.execution = part.latest.clone().or(state.execution);

@@ -37,6 +37,8 @@ pub struct TrackedProcess {
     pub(super) cpu_ns: u64,
     /// What the hooks counted it for, when its counters were read.
     pub(super) counted: i64,
+    /// The statement under which the hooks last saw its memory move.
+    pub(super) statement: bpf::statement,
     pub(super) inner_pid: Pid,
     pub predates_us: bool,
     pub(super) status_entry: Option<u64>,
@@ -87,6 +89,7 @@ impl TrackedProcess {
             missed: 0,
             cpu_ns: u64::MAX,
             counted: 0,
+            statement: figures.statement,
             inner_pid: figures.inner_pid,
             predates_us,
             status_entry: None,

@@ -107,7 +107,7 @@ impl Watched {
         let before = if self.statement.is_none() { self.temp_bytes.or(temp_bytes) } else { temp_bytes };
         self.temp_bytes = temp_bytes;
         self.statement = look.sight.as_ref().ok().and_then(|sight| {
-            let started = sight.status.running_since()?;
+            let started = sight.status.activity.running_since()?;
             let mut followed = self.statement.filter(|known| known.started == started).unwrap_or(Followed {
                 started,
                 temp_bytes_before: before.unwrap_or(0),

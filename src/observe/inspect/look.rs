@@ -59,7 +59,7 @@ impl Inspector {
         let (working_bytes, lasting_bytes) = (survey.working_bytes(), survey.lasting_bytes());
         let is_active = status.activity.is_active();
         let execution = (working_bytes.saturating_add(lasting_bytes) >= worth_reading).then(|| Execution {
-            statement: if is_active { status.activity.started } else { None },
+            statement: status.activity.running_since(),
             ..survey.execution(memory, settings, is_active, status.task)
         });
         let role = server.role(memory);

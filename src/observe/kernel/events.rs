@@ -10,6 +10,7 @@ pub mod bpf {
 pub enum KernelEvent {
     Growth(Box<bpf::capture>),
     Creep(bpf::header),
+    Pressure,
     LastLook(Box<bpf::capture>),
     FatalSignal(Box<bpf::capture>),
     FailedAllocation(Box<bpf::capture>),
@@ -59,6 +60,7 @@ impl KernelEvent {
         Some(match Kind(header.kind) {
             Kind::EVENT_GROWTH => Self::Growth(capture()),
             Kind::EVENT_CREEP => Self::Creep(header),
+            Kind::EVENT_PRESSURE => Self::Pressure,
             Kind::EVENT_LAST_LOOK => Self::LastLook(capture()),
             Kind::EVENT_FATAL_SIGNAL => Self::FatalSignal(capture()),
             Kind::EVENT_FAILED_ALLOC => Self::FailedAllocation(capture()),

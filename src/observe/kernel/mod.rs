@@ -70,6 +70,9 @@ pub trait Sampler {
         0
     }
 
+    /// Asks for an urgent event once the cluster has grown by `growth`, and as each process nears `session_limit`.
+    fn wake_after(&mut self, _growth: u64, _session_limit: Option<u64>) {}
+
     /// How many events did not fit the ring buffer, since the start.
     fn lost_events(&self) -> u64 {
         0

@@ -9,6 +9,11 @@ use nix::sys::{
 };
 use procfs::process::Process;
 
+use crate::domain::guard::Rules;
+
+const CAP_KILL: u32 = 5;
+const CAP_SETGID: u32 = 6;
+const CAP_SETUID: u32 = 7;
 const CAP_IPC_LOCK: u32 = 14;
 const CAP_SYS_PTRACE: u32 = 19;
 
@@ -25,6 +30,15 @@ pub fn require() -> Result<()> {
         ensure!(has_capability(CAP_SYS_PTRACE), "tracing takes CAP_SYS_PTRACE, which root lacks here: {fix}");
     }
     ensure!(has_capability(CAP_SYS_PTRACE), "tracing takes root: run it with sudo");
+    Ok(())
+}
+
+/// A guard that could not act must not seem to be on.
+pub fn require_for(guard: &Rules) -> Result<()> {
+    ensure!(
+        !guard.acts() || [CAP_KILL, CAP_SETUID, CAP_SETGID].into_iter().all(has_capability),
+        "the guard takes CAP_KILL, CAP_SETUID and CAP_SETGID: for the service, install its guard.conf"
+    );
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use self::skeleton::{TracerSkel, TracerSkelBuilder};
 use super::{KernelEvent, Sample, Sampler, bpf, events::Plain, features::Features};
 use crate::{
-    domain::records::Pid,
+    domain::{records::Pid, units::MB},
     observe::process::{Handle, PAGE_SIZE},
 };
 
@@ -136,6 +136,14 @@ impl Sampler for Tracer {
     fn take_most_held(&mut self) -> i64 {
         let globals = self.globals();
         std::mem::replace(&mut globals.most_held, globals.all_private + globals.all_dynamic)
+    }
+
+    fn wake_after(&mut self, growth: u64, session_limit: Option<u64>) {
+        let globals = self.globals();
+        globals.wake_above = (globals.all_private + globals.all_dynamic).saturating_add_unsigned(growth);
+        globals.session_limit = session_limit.unwrap_or(0);
+        // The hooks' counts are rough, so the last step ends a little beyond the limit.
+        globals.session_step = session_limit.map_or(0, |limit| limit.saturating_add(MB / 2) / 8);
     }
 
     fn lost_events(&self) -> u64 {

@@ -13,7 +13,7 @@ use crate::{
     domain::{
         records::{Activity, Pid, Task},
         sql::Disclosure,
-        text::Text,
+        text::{Text, until_nul},
         units::Time,
     },
     observe::process::{Fault, Fields, Memory, retry},
@@ -23,6 +23,8 @@ use crate::{
 pub const NAME_LENGTH: usize = 64;
 /// However large `track_activity_query_size` is, no more of a statement than this is kept.
 const LONGEST_QUERY: usize = 4096;
+/// However small it is, a statement shorter than this is whole.
+const SHORTEST_CUT: usize = 99;
 /// From the size that 13 has, to far more than any fork adds.
 const ENTRY_SIZES: Range<u64> = 424..8192;
 /// PostgreSQL allows 2^18 backends, and a few other processes.
@@ -52,6 +54,8 @@ pub struct Status {
     pub index_passes: u64,
     /// The command whose progress it reports.
     pub task: Option<Task>,
+    /// Its text ends as that of an autovacuum against wraparound does, or its end may have been cut off.
+    pub may_prevent_wraparound: bool,
 }
 
 impl Status {
@@ -87,9 +91,10 @@ impl Status {
             (offsets.command_create_index, Task::BuildingIndex),
             (offsets.command_rewrite, Task::Rewriting),
         ];
-        let command = int(offsets.status_command).map(u64::from);
+        let (command, text) = (int(offsets.status_command).map(u64::from), until_nul(query));
         Self {
             task: tasks.into_iter().find(|(known, _)| Some(*known) == command).map(|(_, task)| task),
+            may_prevent_wraparound: text.ends_with(b"(to prevent wraparound)") || text.len() >= SHORTEST_CUT,
             pid: int(offsets.status_pid).unwrap_or(0),
             kind: int(offsets.status_kind).and_then(|kind| layout.kind(kind)),
             application: Text::from_c(application),
@@ -138,10 +143,6 @@ impl Status {
         backend.refresh();
         let address = array + u64::from(index) * server.layout.offsets.status_size;
         Self::read(backend, &server.layout, address, disclosure)
-    }
-
-    pub fn running_since(&self) -> Option<Time> {
-        if self.activity.is_active() { self.activity.started } else { None }
     }
 
     pub fn client(&self) -> Option<Text> {

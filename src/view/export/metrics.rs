@@ -21,7 +21,7 @@ use tokio::{net::TcpListener, task::spawn_local, time::timeout};
 
 use crate::{
     domain::{
-        records::{Cause, EventKind, Tick},
+        records::{Action, Cause, EventKind, Tick},
         units::totals_by_key,
     },
     explain::{
@@ -67,6 +67,9 @@ struct Cluster {
     /// The number of deaths, indexed by `Cause`.
     deaths: [u64; 3],
     failed_allocations: u64,
+    alarms: u64,
+    /// Indexed by `Action`.
+    interventions: [u64; 3],
     metrics: Vec<Metric>,
 }
 
@@ -76,6 +79,8 @@ impl Cluster {
             match &event.what {
                 EventKind::Death(death) => self.deaths[death.cause as usize] += 1,
                 EventKind::FailedAllocation { .. } => self.failed_allocations += 1,
+                EventKind::Alarm(_) => self.alarms += 1,
+                EventKind::Intervention(done) => self.interventions[done.action as usize] += 1,
                 _ => {}
             }
         }
@@ -96,6 +101,11 @@ impl Cluster {
             },
         );
         let causes = [("oom_kill", Cause::OomKill), ("killed", Cause::Killed), ("crash", Cause::Crash)];
+        let actions = [
+            ("cancel", Action::Cancel),
+            ("terminate", Action::Terminate),
+            ("refuse_memory", Action::RefuseMemory),
+        ];
         let largest = state.backends.values().map(|backend| backend.counters.private()).max();
         self.metrics = vec![
             single("up", "Whether the postmaster is running", Gauge, Some(state.cluster.up.into())),
@@ -143,6 +153,14 @@ impl Cluster {
                 "Statements that were refused memory",
                 Counter,
                 Some(self.failed_allocations),
+            ),
+            single("kills_in_sight", "Warnings that a kill was in sight", Counter, Some(self.alarms)),
+            labelled(
+                "interventions",
+                "What the guard has done",
+                Counter,
+                "action",
+                actions.map(|(name, action)| (name, self.interventions[action as usize])),
             ),
             labelled(
                 "faults",

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::{Column, Document, Table, Tone, bar, cluster::ledger_table, contexts, execution};
+use super::{Column, Document, Table, Tone, bar, cluster::ledger_table, contexts, execution, guard};
 use crate::{
     domain::{
         records::{Cause, Event, EventKind, LastState, OomReport},
@@ -77,6 +77,11 @@ impl Item<'_> {
             EventKind::FailedAllocation { bytes, backend } => {
                 format!("Backend {} was refused {}", backend.pid, size(*bytes))
             }
+            EventKind::Alarm(alarm) => guard::alarm(alarm),
+            EventKind::Intervention(intervention) => guard::intervention(intervention),
+            EventKind::Freed { pid, bytes } => {
+                format!("Backend {pid} has stopped, which freed {}", size(*bytes))
+            }
             EventKind::Notice(text) => text.to_string(),
         }
     }
@@ -84,7 +89,8 @@ impl Item<'_> {
     pub fn has_details(self) -> bool {
         match self {
             Self::Event(event) => {
-                matches!(event.what, EventKind::EarlierKill(_) | EventKind::FailedAllocation { .. })
+                let is_refusal = matches!(event.what, EventKind::FailedAllocation { .. });
+                is_refusal || matches!(event.what, EventKind::EarlierKill(_)) || event.what.team().is_some()
             }
             Self::Death(_) => true,
         }
@@ -92,6 +98,13 @@ impl Item<'_> {
 
     pub fn document(self) -> Document {
         let mut document = Document::default();
+        if let Self::Event(event) = self
+            && let Some(team) = event.what.team()
+        {
+            guard::add_page(event, team, &mut document);
+            last_state("The session", &team.state, &mut document);
+            return document;
+        }
         document.heading(format!("{}: {}", self.at(), self.summary()));
         match self {
             Self::Death(death) => post_mortem(death, &mut document),

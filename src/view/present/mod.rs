@@ -8,6 +8,7 @@ pub mod events;
 mod execution;
 pub mod figures;
 pub mod findings;
+pub mod guard;
 mod sparkline;
 pub mod statements;
 mod table;

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::{Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 
-use super::{Comparison, Report, json_blame::blame};
+use super::{Comparison, Report, json_blame::blame, json_guard::interventions};
 use crate::{
     domain::{
         records::{
@@ -78,9 +78,17 @@ fn plan(plan: &Plan) -> Value {
     plan.nodes.iter().map(node).collect()
 }
 
+/// `object`, with the fields of the object `more` added.
+pub fn with_fields(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
+        fields.extend(more);
+    }
+    object
+}
+
 /// Adds what a statement, a backend and a dead process have in common.
 fn with_work(
-    mut object: Value,
+    object: Value,
     session: &Session,
     tags: &Tags,
     task: Option<Task>,
@@ -89,19 +97,17 @@ fn with_work(
     let (plans, calls) = seen.map_or((&[][..], &[][..]), |seen| (&seen.plans, &seen.inside));
     let other = |other: &Plan| json!({ "query": other.query, "cursor": other.cursor, "plan": plan(other) });
     let call = |call: &Call| json!({ "function": call.function, "line": call.line, "query": call.query, "trigger": call.is_trigger });
-    for (name, value) in [
-        ("role", json!(session.current_role())),
-        ("tags", json!(tags)),
-        ("task", json!(task)),
-        ("plan", plans.first().map_or(json!([]), plan)),
-        ("plan_query", json!(plans.first().map(|largest| &largest.query))),
-        ("other_plans", plans.iter().skip(1).map(other).collect()),
-        ("inside", calls.iter().map(call).collect()),
-        ("trigger_depth", json!(seen.map(|seen| seen.trigger_depth))),
-    ] {
-        object[name] = value;
-    }
-    object
+    let fields = json!({
+        "role": session.current_role(),
+        "tags": tags,
+        "task": task,
+        "plan": plans.first().map_or(json!([]), plan),
+        "plan_query": plans.first().map(|largest| &largest.query),
+        "other_plans": Value::from_iter(plans.iter().skip(1).map(other)),
+        "inside": Value::from_iter(calls.iter().map(call)),
+        "trigger_depth": seen.map(|seen| seen.trigger_depth),
+    });
+    with_fields(object, fields)
 }
 
 fn backend(model: &Model, backend: &Backend) -> Value {
@@ -218,7 +224,7 @@ fn statement_group(group: &StatementGroup) -> Value {
     })
 }
 
-pub(super) fn last_state(state: &LastState) -> Value {
+pub fn last_state(state: &LastState) -> Value {
     let object = json!({
         "pid": state.pid,
         "kind": state.session.kind,
@@ -234,26 +240,24 @@ pub(super) fn last_state(state: &LastState) -> Value {
     with_work(object, &state.session, &state.tags, task_of(None, seen, state.profile.as_ref()), seen)
 }
 
-fn death(model: &Model, at: Time, death: &Death) -> Value {
-    let mut object = last_state(&death.victim);
+pub fn death(model: &Model, at: Time, death: &Death) -> Value {
+    let object = last_state(&death.victim);
     let post_mortem = model.state.past.post_mortem_of(at, death);
     let blame = post_mortem.filter(|post_mortem| post_mortem.death.cause == Cause::OomKill).map(blame);
     let logged = death.kernel.as_ref().map(|report| &report.cgroup);
-    for (name, value) in [
-        ("at", json!(at)),
-        ("cause", json!(death.cause)),
-        ("signal", json!(death.signal)),
-        ("sender", json!(death.sender)),
-        ("limit_cgroup", json!(logged.or(death.census.as_ref().map(|census| &census.cgroup)))),
-        ("also_killed", json!(death.also_killed.unwrap_or(0))),
-        ("blame", json!(blame)),
-        ("others", death.others.iter().flatten().map(last_state).collect()),
-        ("fastest_grower_pid", json!(post_mortem.map(|first| first.fastest_grower.map(|(pid, _)| pid)))),
-        ("recovered", json!(post_mortem.map(|first| first.recovered))),
-    ] {
-        object[name] = value;
-    }
-    object
+    let fields = json!({
+        "at": at,
+        "cause": death.cause,
+        "signal": death.signal,
+        "sender": death.sender,
+        "limit_cgroup": logged.or(death.census.as_ref().map(|census| &census.cgroup)),
+        "also_killed": death.also_killed.unwrap_or(0),
+        "blame": blame,
+        "others": Value::from_iter(death.others.iter().flatten().map(last_state)),
+        "fastest_grower_pid": post_mortem.map(|first| first.fastest_grower.map(|(pid, _)| pid)),
+        "recovered": post_mortem.map(|first| first.recovered),
+    });
+    with_fields(object, fields)
 }
 
 fn events(report: &Report) -> Value {
@@ -265,6 +269,11 @@ fn events(report: &Report) -> Value {
             EventKind::Death(_) => ("death", None),
             EventKind::EarlierKill(_) => ("earlier_oom_kill", None),
             EventKind::FailedAllocation { backend, .. } => ("failed_allocation", Some(last_state(backend))),
+            EventKind::Alarm(alarm) => {
+                ("kill_in_sight", alarm.culprit.as_ref().map(|team| last_state(&team.state)))
+            }
+            EventKind::Intervention(_) => ("intervention", None),
+            EventKind::Freed { .. } => ("freed", None),
             EventKind::Notice(_) => ("notice", None),
         };
         json!({ "at": event.at, "kind": kind, "summary": Item::Event(event).summary(), "backend": backend })
@@ -304,6 +313,7 @@ pub fn write(
             "deaths",
             &Value::from_iter(report.deaths().map(|(at, known)| death(model, at, known))),
         )?;
+        object.serialize_entry("interventions", &interventions(&report.events))?;
         object.serialize_entry("trace", &report.past().trace)?;
         let totals = &report.past().totals;
         object.serialize_entry("lost_events", &totals.lost_events)?;

@@ -4,6 +4,7 @@ mod baseline;
 pub mod html;
 pub mod json;
 mod json_blame;
+pub mod json_guard;
 #[cfg(test)]
 mod tests;
 pub mod text;

@@ -9,7 +9,10 @@ use ratatui::{
 };
 use unicode_width::UnicodeWidthStr;
 
-use super::screen::{Question, Screen, View};
+use super::{
+    screen::{Question, Screen, View},
+    source::Stop,
+};
 use crate::{
     domain::{text::clip, units::size},
     explain::{
@@ -148,10 +151,13 @@ impl Screen {
 
     fn keys(&self, mode: Mode, width: usize) -> Line<'static> {
         if let Some((question, text)) = &self.prompt {
-            let label = if *question == Question::Filter {
-                " Filter: "
-            } else {
-                " Go to (14:03, 10m ago, or a timestamp): "
+            let label = match question {
+                Question::Filter => " Filter: ".to_owned(),
+                Question::Time => " Go to (14:03, 10m ago, or a timestamp): ".to_owned(),
+                Question::Stop(Stop { pid, statement: Some(_), .. }) => {
+                    format!(" Cancel the statement of backend {pid}? y does: ")
+                }
+                Question::Stop(Stop { pid, .. }) => format!(" Terminate backend {pid}? y does: "),
             };
             return Line::from(vec![label.bold(), format!("{text}█").into()]);
         }

@@ -2,7 +2,7 @@
 
 use crate::view::present::{Document, Tone, figures::COLUMNS};
 
-const KEYS: [(&str, &str); 14] = [
+const KEYS: [(&str, &str); 15] = [
     ("1-7, Tab", "Change the view"),
     ("↑↓ j k", "Select or scroll; also PgUp, PgDn, Home and End"),
     ("Enter, Esc", "Open what is selected; go back"),
@@ -10,6 +10,7 @@ const KEYS: [(&str, &str); 14] = [
     ("s S r", "Sort by the next column; by the previous; in reverse"),
     ("g", "Group by user, database, application or kind"),
     ("a A", "Trace the selected backend's malloc calls, or its palloc calls, for 10 s"),
+    ("x", "Cancel the selected backend's statement, or terminate it if it is idle"),
     ("m ←→", "In Stacks: change what is shown; move sideways"),
     ("Space", "Pause the live screen and return to it; in a replay, play and pause"),
     ("t T", "One tick forward; one back"),

@@ -5,6 +5,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use super::{
     flame::Source,
     screen::{Question, Screen, Selection, Subject, View},
+    source::Stop,
 };
 use crate::{
     domain::{
@@ -28,6 +29,8 @@ pub enum Action {
     PreviousEvent,
     Save,
     Trace(Level, Pid),
+    AskToStop(Pid),
+    Stop(Stop),
 }
 
 impl Screen {
@@ -49,8 +52,9 @@ impl Screen {
             KeyCode::Char('n') => return Some(Action::NextEvent),
             KeyCode::Char('N') => return Some(Action::PreviousEvent),
             KeyCode::Char('w') => return Some(Action::Save),
-            KeyCode::Char('a') => return self.trace(Level::Malloc),
-            KeyCode::Char('A') => return self.trace(Level::Palloc),
+            KeyCode::Char('a') => return self.require_backend().map(|pid| Action::Trace(Level::Malloc, pid)),
+            KeyCode::Char('A') => return self.require_backend().map(|pid| Action::Trace(Level::Palloc, pid)),
+            KeyCode::Char('x') => return self.require_backend().map(Action::AskToStop),
             KeyCode::Char('b') => self.prompt = Some((Question::Time, String::new())),
             KeyCode::Char('/') => self.prompt = Some((Question::Filter, self.arrangement.filter.clone())),
             KeyCode::Char('?') | KeyCode::F(1) => (self.shows_help, self.scroll) = (!self.shows_help, 0),
@@ -79,6 +83,9 @@ impl Screen {
 
     fn answer(&mut self, key: KeyCode) -> Option<Action> {
         let (question, mut text) = self.prompt.take()?;
+        if let Question::Stop(stop) = question {
+            return (key == KeyCode::Char('y')).then_some(Action::Stop(stop));
+        }
         match key {
             KeyCode::Char(typed) => text.push(typed),
             KeyCode::Backspace => drop(text.pop()),
@@ -108,12 +115,12 @@ impl Screen {
         }
     }
 
-    fn trace(&mut self, level: Level) -> Option<Action> {
-        let Some(pid) = self.selected_backend() else {
+    fn require_backend(&mut self) -> Option<Pid> {
+        let selected = self.selected_backend();
+        if selected.is_none() {
             self.message = Some("Select a backend first.".to_owned());
-            return None;
-        };
-        Some(Action::Trace(level, pid))
+        }
+        selected
     }
 
     pub fn show_trace(&mut self) {

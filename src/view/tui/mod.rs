@@ -16,11 +16,11 @@ use std::{future::pending, time::Duration};
 use anyhow::Result;
 use tokio::time::Instant;
 
-pub use self::source::LiveSource;
+pub use self::source::{LiveSource, Stop};
 use self::{
     frame::Mode,
     keys::Action,
-    screen::Screen,
+    screen::{Question, Screen},
     terminal::{Input, Terminal},
 };
 use crate::{
@@ -34,7 +34,7 @@ use crate::{
         model::Model,
     },
     store::recording::Recording,
-    view::{logging, playback::Player},
+    view::{logging, playback::Player, present::events::Item},
 };
 
 /// A trace that a key starts lasts no longer than this.
@@ -65,7 +65,9 @@ fn shown<'a>(player: &'a Option<Player>, live: &'a Option<&mut dyn LiveSource>) 
 /// What a tick has that the user should not have to look for.
 fn news_in(tick: Tick) -> Option<String> {
     let notice = tick.events.iter().rev().find_map(|event| match &event.what {
-        EventKind::Notice(text) => Some(format!("{text}.")),
+        EventKind::Notice(_) | EventKind::Alarm(_) | EventKind::Intervention(_) => {
+            Some(format!("{}.", Item::Event(event).summary()))
+        }
         _ => None,
     });
     notice
@@ -121,7 +123,16 @@ impl<'a> App<'a> {
                 self.player = None;
                 unless(is_tracing, &format!("Tracing backend {pid} for up to 10 s. The same key stops it."))
             }
-            (Action::Save | Action::Trace(..), None) => {
+            (Action::AskToStop(pid), Some(live)) if self.player.is_none() => {
+                self.screen.prompt =
+                    Stop::of(live.model(), pid).map(|stop| (Question::Stop(stop), String::new()));
+                unless(self.screen.prompt.is_some(), "That backend has gone.")
+            }
+            (Action::Stop(stop), Some(live)) => {
+                live.stop(stop);
+                None
+            }
+            (Action::Save | Action::Trace(..) | Action::Stop(_), None) | (Action::AskToStop(_), _) => {
                 Some("That works on the live screen only.".to_owned())
             }
             (Action::Quit, _) => None,

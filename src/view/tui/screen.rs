@@ -1,6 +1,6 @@
 //! What the user has chosen to look at.
 
-use super::flame::FlameView;
+use super::{flame::FlameView, source::Stop};
 use crate::{
     domain::{records::Pid, text::Text, units::Time},
     view::present::backends::Arrangement,
@@ -74,6 +74,7 @@ impl Selection {
 pub enum Question {
     Filter,
     Time,
+    Stop(Stop),
 }
 
 #[derive(Default)]

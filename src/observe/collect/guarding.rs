@@ -1,0 +1,262 @@
+//! Runs the guard, at each tick and when growth wakes it: asks the policy, carries out its order, and follows up.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rustc_hash::FxHashMap;
+
+use super::Collector;
+use crate::{
+    domain::{
+        guard::{Attempt, Holder, Order, Outlook, Policy, Pressure},
+        records::{Action, Alarm, EventKind, Host, Intervention, Pid, Reason, Restraint},
+        units::{MB, Time},
+    },
+    observe::{
+        guard::{Child, Expected, Ration, private_bytes},
+        kernel::cpu_time,
+    },
+};
+
+/// After a signal or a refusal, the guard looks again this soon, and ever less often as that grows older.
+const SOON: Duration = Duration::from_millis(2);
+const LOOKS_PER_AGE: u32 = 4;
+/// How often it looks while a kill is in sight, for growth that no hook sees; and always, where there are no hooks.
+const BETWEEN_POLLS: Duration = Duration::from_millis(100);
+/// Between ticks, it rests this many times as long as its last look took: if it acts, and if it only warns.
+const REST_IF_ACTING: u32 = 2;
+const REST_IF_WARNING: u32 = 50;
+/// An attempt is remembered for this long after it is over, in case the session has kept the memory.
+const REMEMBERED: Duration = Duration::from_secs(10);
+/// A session that cannot be stopped for this long is worth a word.
+const LASTING_REFUSAL: Duration = Duration::from_secs(1);
+
+/// What the guard has done to one session.
+struct Case {
+    attempt: Attempt,
+    /// When the process started, which tells it from a later one with its pid.
+    started: u64,
+    /// The most that the session has held since.
+    most: u64,
+    /// When the statement or the session was seen to have ended.
+    ended: Option<Instant>,
+    ration: Option<(Pid, Ration)>,
+}
+
+struct Refusal {
+    restraint: Restraint,
+    first: Instant,
+    /// The session is passed over until then.
+    until: Instant,
+    is_told: bool,
+}
+
+pub struct Guarding {
+    policy: Box<dyn Policy>,
+    cases: FxHashMap<Pid, Case>,
+    refusals: FxHashMap<Pid, Refusal>,
+    /// The next look, unless a tick comes first; and the earliest that one may be.
+    due: Option<Instant>,
+    rested: Instant,
+    /// The limit and the headroom at the last look.
+    room: (u64, u64),
+    /// It has recorded something that should not wait for the next tick.
+    pub has_news: bool,
+}
+
+impl Guarding {
+    pub fn new(policy: Box<dyn Policy>) -> Self {
+        let (cases, refusals) = Default::default();
+        Self { policy, cases, refusals, due: None, rested: Instant::now(), room: (0, 0), has_news: false }
+    }
+
+    pub fn wake(&mut self) {
+        self.due = Some(Instant::now());
+    }
+
+    pub fn next_look(&self) -> Option<Instant> {
+        self.due.map(|due| due.max(self.rested))
+    }
+
+    /// Whether little enough room is left that the collector must not wait for anything.
+    pub fn is_hurried(&self) -> bool {
+        let (limit, headroom) = self.room;
+        headroom < limit / 3 || self.cases.values().any(|case| case.ended.is_none())
+    }
+
+    pub(super) fn attempt(&self, pid: Pid) -> Option<Attempt> {
+        self.cases.get(&pid).map(|case| case.attempt)
+    }
+
+    pub(super) fn refusal(&self, pid: Pid) -> Option<Restraint> {
+        self.refusals
+            .get(&pid)
+            .filter(|refusal| Instant::now() < refusal.until)
+            .map(|refusal| refusal.restraint)
+    }
+
+    /// An allocation of this process has failed. Its abort needs memory, so any ration has to go at once.
+    pub fn note_failed_allocation(&mut self, pid: Pid) {
+        self.cases.values_mut().for_each(|case| drop(case.ration.take_if(|(rationed, _)| *rationed == pid)));
+    }
+
+    /// Returns whether the refusal has now lasted long enough to be told.
+    fn note_refusal(&mut self, pid: Pid, restraint: Restraint) -> bool {
+        let now = Instant::now();
+        let refusal =
+            self.refusals.entry(pid).or_insert(Refusal { restraint, first: now, until: now, is_told: false });
+        let age = now - refusal.first;
+        (refusal.restraint, refusal.until) = (restraint, now + (age / LOOKS_PER_AGE).min(BETWEEN_POLLS));
+        age >= LASTING_REFUSAL && !std::mem::replace(&mut refusal.is_told, true)
+    }
+}
+
+impl Collector {
+    /// Takes a look between ticks, if one is due.
+    pub(super) fn keep_guard(&mut self) -> Result<()> {
+        if self.guard.next_look().is_none_or(|due| due > Instant::now()) {
+            return Ok(());
+        }
+        let before = cpu_time(false);
+        self.handle_kernel_events();
+        self.sample_processes(false)?;
+        self.consult_guard(&self.read_host());
+        let rest = if self.options.guard.acts() { REST_IF_ACTING } else { REST_IF_WARNING };
+        self.guard.rested = Instant::now() + (cpu_time(false) - before) * rest;
+        Ok(())
+    }
+
+    /// The processes have to have been sampled just before.
+    pub(super) fn consult_guard(&mut self, host: &Host) {
+        self.guard.due = None;
+        self.follow_cases();
+        if !self.cluster.up {
+            return;
+        }
+        let pressure = self.pressure(host);
+        self.guard.room = (pressure.limit, pressure.headroom);
+        self.sampler.wake_after((pressure.headroom / 8).max(MB), self.options.guard.session_limit);
+        let decision = self.guard.policy.decide(&pressure);
+        decision.alarm.into_iter().for_each(|outlook| self.raise_alarm(outlook, &pressure));
+        if let Some(order) = decision.order
+            && let Some(holder) = pressure.holder(order.pid)
+            && let Err(restraint) = self.intervene(order, holder, &pressure)
+            && self.guard.note_refusal(order.pid, restraint)
+        {
+            self.notify(format!("The guard leaves backend {} alone: {}", order.pid, restraint.words()));
+        }
+
+        let now = Instant::now();
+        let open = self.guard.cases.values().filter(|case| case.ended.is_none());
+        let follow_ups = open.map(|case| now + pressure.at.saturating_sub(case.attempt.at) / LOOKS_PER_AGE);
+        let retries = self.guard.refusals.values().map(|refusal| refusal.until).filter(|until| *until > now);
+        let needs_polls = self.options.guard.acts() && (decision.is_kill_in_sight || !self.cluster.hooked);
+        let others = [decision.order.map(|_| now), needs_polls.then(|| now + BETWEEN_POLLS)];
+        self.guard.due = follow_ups
+            .chain(retries)
+            .chain(others.into_iter().flatten())
+            .min()
+            .map(|due| due.max(now + SOON));
+    }
+
+    fn raise_alarm(&mut self, Outlook { culprit, plan }: Outlook, pressure: &Pressure) {
+        let culprit = culprit.and_then(|pid| pressure.holder(pid)).map(|holder| self.team(holder));
+        let (limit, headroom, is_guarded) =
+            (pressure.limit, pressure.headroom, self.options.guard.acts_near_limit);
+        self.announce(EventKind::Alarm(Box::new(Alarm { limit, headroom, culprit, plan, is_guarded })));
+        self.guard.has_news = true;
+    }
+
+    fn intervene(&mut self, order: Order, holder: &Holder, pressure: &Pressure) -> Result<(), Restraint> {
+        let (Order { pid, action, reason }, members) = (order, self.members_of(order.pid));
+        let (Some(run), Some(&leader)) = (&self.run, members.first()) else { return Err(Restraint::MovedOn) };
+        let (team, started, postmaster) = (self.team(holder), leader.started, run.attachment.postmaster.pid);
+        let backend = Child::open(pid, started, postmaster)?;
+        let expected = match action {
+            Action::Terminate if reason != Reason::Asked => Expected::Holding(leader.now.counters.private()),
+            _ => Expected::Statement(holder.statement),
+        };
+        backend.check(&run.attachment, action, expected)?;
+        let ration = if action == Action::RefuseMemory {
+            let largest =
+                members.iter().max_by_key(|member| member.now.counters.private()).unwrap_or(&leader);
+            let largest = Child::open(largest.now.pid, largest.started, postmaster)?.pid;
+            let ration = Ration::impose(largest)
+                .inspect_err(|error| log::warn!("Cannot refuse {largest} memory: {error}"));
+            Some((largest, ration.map_err(|_| Restraint::NotPermitted)?))
+        } else {
+            backend.signal(action)?;
+            None
+        };
+
+        let (headroom, statement, bytes) = (pressure.headroom, holder.statement, holder.bytes);
+        let attempt = Attempt { action, at: pressure.at, statement, bytes, headroom };
+        self.guard.cases.insert(pid, Case { attempt, started, most: bytes, ended: None, ration });
+        self.guard.refusals.remove(&pid);
+        let session_limit = self.options.guard.session_limit.filter(|_| reason == Reason::OverGuardLimit);
+        let limit = session_limit.unwrap_or(pressure.limit);
+        self.announce(EventKind::Intervention(Box::new(Intervention {
+            action,
+            reason,
+            team,
+            limit,
+            headroom,
+        })));
+        self.guard.has_news = true;
+        Ok(())
+    }
+
+    /// Records what each signal has freed, once that is known.
+    fn follow_cases(&mut self) {
+        for (pid, mut case) in std::mem::take(&mut self.guard.cases) {
+            let members = self.members_of(pid);
+            let holder = members.split_first().filter(|(leader, _)| leader.started == case.started);
+            let holder = holder.map(|(leader, workers)| self.holder(leader, workers));
+            let has_moved_on = |holder: &Holder| {
+                case.attempt.action != Action::Terminate && holder.statement != case.attempt.statement
+            };
+            if case.ended.is_none() && holder.as_ref().is_none_or(has_moved_on) {
+                // The sample may be from just before the end that its status shows.
+                let left = holder.as_ref().map_or(Some(0), |holder| match holder.statement {
+                    Some(_) => Some(holder.kept),
+                    None => private_bytes(pid),
+                });
+                self.announce(EventKind::Freed { pid, bytes: case.most.saturating_sub(left.unwrap_or(0)) });
+                (case.ended, case.ration) = (Some(Instant::now()), None);
+            }
+            if let Some(holder) =
+                holder.filter(|_| case.ended.is_none_or(|ended| ended.elapsed() < REMEMBERED))
+            {
+                case.most = case.most.max(holder.bytes);
+                self.guard.cases.insert(pid, case);
+            }
+        }
+        self.guard.refusals.retain(|_, refusal| refusal.until.elapsed() < LASTING_REFUSAL / 2);
+    }
+
+    /// Cancels the statement that began at `statement`, or without one terminates the idle session that was `born`.
+    pub(super) fn stop_on_request(&mut self, pid: Pid, born: Time, statement: Option<Time>) {
+        let (pressure, members) = (self.pressure(&self.read_host()), self.members_of(pid));
+        let session = members.split_first().filter(|(leader, _)| leader.now.born.at == born);
+        let holder = session.map(|(leader, workers)| Holder { statement, ..self.holder(leader, workers) });
+        let action = if statement.is_some() { Action::Cancel } else { Action::Terminate };
+        let outcome = holder.ok_or(Restraint::MovedOn).and_then(|holder| {
+            holder.restraint.map_or(Ok(()), Err)?;
+            self.intervene(Order { pid, action, reason: Reason::Asked }, &holder, &pressure)
+        });
+        if let Err(restraint) = outcome {
+            self.notify(format!("Backend {pid} was left alone: {}", restraint.words()));
+        }
+        self.guard.wake();
+        self.guard.has_news = true;
+    }
+
+    /// Lifts any limit that an earlier run of the guard was killed too thoroughly to lift.
+    pub(super) fn lift_old_rations(&self) {
+        for process in self.processes.iter() {
+            if let Err(error) = Ration::lift_if_left(process.now.pid) {
+                log::warn!("Cannot lift the limit on the memory of backend {}: {error}", process.now.pid);
+            }
+        }
+    }
+}

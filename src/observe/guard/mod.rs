@@ -1,0 +1,9 @@
+//! The only code that acts on a backend: signals, and as a last resort a limit on its allocations.
+
+pub mod ration;
+mod signal;
+
+pub use self::{
+    ration::Ration,
+    signal::{Child, Expected, private_bytes, restraint_for},
+};

@@ -1,0 +1,95 @@
+//! Makes a backend's allocations fail for a moment, by lowering its `RLIMIT_DATA`.
+//!
+//! A process of its own sets the limit and lifts it, so that it is lifted even if pgmemtrace is killed.
+
+use std::{
+    io,
+    os::{fd::AsFd, unix::process::CommandExt},
+    process::{ChildStdin, Command, Stdio},
+    thread,
+};
+
+use anyhow::{Context, Result};
+use nix::{
+    poll::{PollFd, PollFlags, poll},
+    unistd::{Gid, Uid, setgid, setuid},
+};
+use procfs::process::{LimitValue, Process};
+use rustix::process::{self, Resource, Rlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::domain::{
+    records::Pid,
+    threads::runtime,
+    units::{KB, MB},
+};
+
+pub const COMMAND: &str = "keep-ration";
+/// What the backend may still map. Reporting the error and aborting take some.
+const ALLOWANCE: u64 = 2 * MB;
+/// The limit is lifted after this long, whatever happens.
+const LONGEST_MILLISECONDS: u16 = 10_000;
+/// The bytes beyond a whole megabyte by which our limit is told from anyone else's.
+const MARK: u64 = 0x706d7;
+
+/// The limit stands until this is dropped.
+pub struct Ration {
+    _keeper: Option<ChildStdin>,
+}
+
+impl Ration {
+    pub fn impose(pid: Pid) -> io::Result<Self> {
+        let mut command = Command::new("/proc/self/exe");
+        // Under another name and in a group of its own, it escapes most ways of killing pgmemtrace.
+        command.arg0(COMMAND).args([COMMAND, &pid.to_string()]).env_clear().process_group(0);
+        let mut keeper = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
+        let ration = Self { _keeper: keeper.stdin.take() };
+        thread::Builder::new().name("ration".to_owned()).spawn(move || keeper.wait())?;
+        Ok(ration)
+    }
+
+    /// Lifts a limit whose keeper was killed too.
+    pub fn lift_if_left(pid: Pid) -> io::Result<()> {
+        let limit = Process::new(pid as i32).and_then(|process| data_limit(&process));
+        if limit.is_ok_and(|limit| is_ours(&limit)) { Self::impose(pid).map(drop) } else { Ok(()) }
+    }
+}
+
+fn data_limit(process: &Process) -> procfs::ProcResult<Rlimit> {
+    let bytes = |value| if let LimitValue::Value(bytes) = value { Some(bytes) } else { None };
+    let limit = process.limits()?.max_data_size;
+    Ok(Rlimit { current: bytes(limit.soft_limit), maximum: bytes(limit.hard_limit) })
+}
+
+fn is_ours(limit: &Rlimit) -> bool {
+    limit.current.is_some_and(|bytes| bytes % MB == MARK)
+}
+
+/// The keeper's whole life. It holds the limit until its standard input is closed.
+pub fn keep(pid: Pid) -> Result<()> {
+    // systemd sends SIGTERM to what is left of a service. Once it is caught, it only ends the wait below.
+    runtime()?.block_on(async { signal(SignalKind::terminate()).map(drop) })?;
+    // Once the backend has gone, reading through this fails, whoever has its pid then.
+    let Ok(backend) = Process::new(pid as i32) else { return Ok(()) };
+    let (status, parent) = (backend.status()?, Process::new(backend.stat()?.ppid)?);
+    let found = data_limit(&backend)?;
+    let usual =
+        if is_ours(&found) { Rlimit { current: data_limit(&parent)?.current, ..found } } else { found };
+    // The backend's own user may change its limits, where root would need CAP_SYS_RESOURCE.
+    setgid(Gid::from_raw(status.rgid))
+        .and_then(|()| setuid(Uid::from_raw(status.ruid)))
+        .context("refusing a backend memory takes CAP_SETUID and CAP_SETGID")?;
+    let set = |limit| process::prlimit(process::Pid::from_raw(pid as i32), Resource::Data, limit);
+
+    let allowed = (status.vmdata.unwrap_or(0) * KB + ALLOWANCE).next_multiple_of(MB) + MARK;
+    let input = io::stdin();
+    let wait_for_end = |longest| poll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)], longest);
+    if wait_for_end(0) == Ok(0) && usual.current.is_none_or(|usual| usual > allowed) {
+        set(Rlimit { current: Some(allowed), ..usual }).context("cannot refuse the backend memory")?;
+        let _ = wait_for_end(LONGEST_MILLISECONDS);
+    }
+    if backend.stat().is_ok() {
+        set(usual).context("cannot lift the backend's limit on memory")?;
+    }
+    Ok(())
+}

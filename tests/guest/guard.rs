@@ -1,0 +1,140 @@
+//! The guard under real limits: generated runaways, and servers that it must leave alone.
+
+use super::{
+    cases::{Case, Culprit, Stage},
+    kernel_log::Report,
+    *,
+};
+
+const RUNAWAYS: [Culprit; 7] = [
+    Culprit::Cast,
+    Culprit::EqualSorts,
+    Culprit::ParallelJoin,
+    Culprit::IdleHoarder,
+    Culprit::Array,
+    Culprit::Aggregate,
+    Culprit::PreparedStatements,
+];
+
+fn has_killed() -> bool {
+    shell("dmesg -t").contains("total-vm")
+}
+
+fn has_data_limit(pid: u32) -> bool {
+    let limits = fs::read_to_string(format!("/proc/{pid}/limits")).unwrap_or_default();
+    limits.lines().any(|line| line.starts_with("Max data size") && line.matches("unlimited").count() < 2)
+}
+
+fn check(case: &Case) {
+    let mut stage = case.stage(&["--guard"]);
+    let mut bystander = stage.cluster.session();
+    bystander.sql("BEGIN; CREATE TABLE kept AS SELECT 1");
+    stage.start(case);
+    stage.wait_for_runaways(case);
+    let Stage { recorder, cluster, actors, .. } = &mut stage;
+    let report = recorder.take().unwrap().finish();
+    let summaries = Vec::from_iter(report.list("events").iter().map(|event| event.text("summary")));
+    let context = format!("{case:?}: {summaries:#?}");
+    assert!(!has_killed(), "{context}");
+    assert_eq!(bystander.sql("COMMIT; TABLE kept"), "1", "{context}");
+
+    let done = report.list("interventions");
+    println!("{case:?}: {}", Vec::from_iter(done.iter().map(|done| done.text("action"))).join(" "));
+    let is_of_runaway = |done: &Value| actors.sessions.iter().any(|session| done["pid"] == session.pid);
+    assert!(!done.is_empty() && done.iter().all(is_of_runaway), "{context}");
+    assert!(report.list("events").iter().any(|event| event["kind"] == "kill_in_sight"), "{context}");
+    assert!(case.culprit != Culprit::Cast || done[0]["memory_refused"] == true, "{context}");
+    wait_for("every limit to be lifted", || {
+        (!children(cluster.pid).into_iter().any(has_data_limit)).then_some(())
+    });
+}
+
+#[test]
+fn generated_runaways_end_in_no_kill() {
+    let (first, count) = (number_from("PGMEMTRACE_SEED", 0), number_from("PGMEMTRACE_RUNAWAYS", 4));
+    let failed = (first..first + count)
+        .filter(|seed| std::panic::catch_unwind(|| check(&Case::among(&RUNAWAYS, *seed))).is_err());
+    assert_eq!(Vec::from_iter(failed), [0u64; 0]);
+}
+
+#[test]
+fn alone_the_same_runaways_end_in_a_kill_without_the_guard() {
+    let first = number_from("PGMEMTRACE_SEED", 0);
+    for case in
+        (first..first + number_from("PGMEMTRACE_RUNAWAYS", 4)).map(|seed| Case::among(&RUNAWAYS, seed))
+    {
+        let mut stage = case.stage(&[]);
+        stage.start(&case);
+        wait_for(&format!("the kill of {case:?}"), || has_killed().then_some(()));
+    }
+}
+
+#[test]
+fn a_kill_in_sight_is_logged_before_it_comes() {
+    let cluster = Cgroup::new("warned", 200).cluster(&[]);
+    let (mut recorder, mut session) = (cluster.record(&[]), cluster.session());
+    session.send(
+        hold_array(100_000, "NULL")
+            .replace("held[i] := line;", "held[i] := line; PERFORM pg_sleep(0.1) WHERE i % 300 = 0;"),
+    );
+    let line = recorder.running.wait_for_line("A kill is in sight");
+    let words = [
+        &format!("would cancel the statement of backend {}", session.pid),
+        "expanded array",
+        "Statement: DO",
+    ];
+    assert!(words.iter().all(|words| line.contains(words)), "{line}");
+    assert!(recorder.running.wait_for_line("The OOM killer took").contains("It was the cause"));
+}
+
+#[test]
+fn nothing_is_stopped_for_another_program() {
+    let cgroup = Cgroup::new("crowded", 300);
+    let cluster = cgroup.cluster(&[]);
+    let (mut recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
+    cluster.hold(&mut session, 40);
+    let _program = cgroup.spawn(&hold_outside(300 - cgroup.get("memory.current") / MB - 10));
+    assert!(recorder.running.wait_for_line("A kill is in sight").contains("PostgreSQL is not the cause"));
+    recorder.wait_for("the guard's line", |report| {
+        (report["cluster"].number("headroom_bytes") < 15 * MB).then_some(())
+    });
+    assert_eq!(recorder.finish()["interventions"], serde_json::json!([]));
+}
+
+#[test]
+fn a_healthy_cgroup_that_is_full_of_page_cache_is_left_alone() {
+    let (_disk, cgroup) = (Disk::mount(), Cgroup::new("healthy", 400));
+    let cluster = cgroup.cluster(&["max_wal_size = 16MB", "min_wal_size = 8MB"]);
+    cluster.sql("CREATE TABLESPACE disk LOCATION '/run/disk/space'");
+    run(cluster.client("pgbench").args([
+        "-iq",
+        "--unlogged-tables",
+        "--tablespace=disk",
+        "--index-tablespace=disk",
+    ]));
+    let used = || {
+        shell(&format!(
+            "awk '/^(anon|shmem|kernel) / {{ n += $2 }} END {{ printf n }}' {}/memory.stat",
+            cgroup.0.display()
+        ))
+    };
+    let mut pgbench = cluster.client("pgbench");
+    let mut holders = [(); 3].map(|()| cluster.session());
+    let each = (340 - 25 - used().parse::<u64>().unwrap() / MB) / 3;
+    holders.iter_mut().for_each(|session| cluster.hold(session, each));
+    cgroup
+        .spawn("exec dd if=/dev/zero of=/run/disk/cached bs=1M count=150 conv=fsync status=none")
+        .0
+        .wait()
+        .unwrap();
+
+    Report::clear();
+    let recorder = cluster.record(&["--guard"]);
+    let seconds = number_from("PGMEMTRACE_HEALTHY_SECONDS", 10).to_string();
+    run(pgbench.args(["-n", "-c", "8", "-T", &seconds]));
+    let (report, in_all) = (recorder.finish(), cgroup.get("memory.current"));
+    let headroom = report["cluster"].number("headroom_bytes");
+    println!("{} MB of headroom, with {} MB in the cgroup", headroom / MB, in_all / MB);
+    assert!(headroom < 90 * MB && in_all > 360 * MB && !has_killed());
+    assert_eq!(report["interventions"], serde_json::json!([]));
+}
