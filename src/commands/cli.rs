@@ -78,7 +78,7 @@ pub enum Command {
         format: SnapshotFormat,
     },
     /// Record to a file, or to a directory that rotates
-    Record(Record),
+    Record(Box<Record>),
     /// Count one backend's allocator calls for a while
     Trace(Trace),
     /// Show a recording on the screen

@@ -102,7 +102,7 @@ fn nothing_is_stopped_for_another_program() {
 }
 
 #[test]
-fn a_healthy_cgroup_that_is_full_of_page_cache_is_left_alone() {
+fn a_healthy_cgroup_that_is_full_of_page_cache_draws_no_intervention() {
     let (_disk, cgroup) = (Disk::mount(), Cgroup::new("healthy", 400));
     let cluster = cgroup.cluster(&["max_wal_size = 16MB", "min_wal_size = 8MB"]);
     cluster.sql("CREATE TABLESPACE disk LOCATION '/run/disk/space'");

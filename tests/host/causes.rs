@@ -58,3 +58,18 @@ fn every_script_is_played() {
         }
     }
 }
+
+#[test]
+fn a_session_that_is_never_at_rest_still_has_its_cursors_named() {
+    let cluster = Cluster::start(&[]);
+    let script = "BEGIN;
+        SELECT format('DECLARE c%s CURSOR FOR SELECT upper(relname) FROM pg_class WHERE oid > %s', g, g) FROM generate_series(1, 4000) g \\gexec
+        SET application_name = busy;
+        SELECT 'SELECT ' || g FROM generate_series(1, 2000000) g \\gexec";
+    std::fs::write(cluster.path("script"), script).unwrap();
+    let _client = Guard::spawn(cluster.psql().args(["-o", "/dev/null", "-f"]).arg(cluster.path("script")));
+    cluster.wait_until_true("count(*) = 1 FROM pg_stat_activity WHERE application_name = 'busy' AND query NOT LIKE '%series%' AND query LIKE 'SELECT%'");
+    let recorder = cluster.record(&[]);
+    let first = recorder.wait_for("a finding", |report| report.list("findings").first().cloned());
+    assert_eq!(first["cause"], "open-cursors", "{first:#}");
+}

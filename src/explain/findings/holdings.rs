@@ -124,6 +124,16 @@ fn take_away(evidence: &mut Evidence, statement: &Evidence) {
     evidence.outside = evidence.outside.saturating_sub(statement.outside);
 }
 
+/// Whether a backend's contexts were read during the statement that it runs now, as far as that can be told.
+fn shows_statement(model: &Model, backend: &Backend) -> bool {
+    let inspected = backend.ledger.as_ref().map(|ledger| ledger.at).max(model.state.past.since);
+    match backend.execution() {
+        _ if backend.activity.state.is_none() => true,
+        Some(_) => backend.current_execution().is_some(),
+        None => backend.activity.started <= inspected,
+    }
+}
+
 /// The holding of the statement that the team runs. It is taken out of `evidence`, which keeps what lasts.
 fn working<'a>(model: &'a Model, leader: &'a Backend, evidence: &mut Evidence<'a>) -> Option<Holding<'a>> {
     // On an unknown major, no session has a state.
@@ -135,9 +145,7 @@ fn working<'a>(model: &'a Model, leader: &'a Backend, evidence: &mut Evidence<'a
         _ => false,
     });
     found.shared = std::mem::take(&mut evidence.shared);
-    let is_current = leader.execution().is_none()
-        || leader.current_execution().is_some()
-        || leader.activity.state.is_none();
+    let is_current = shows_statement(model, leader);
     if let Some(statement) =
         statement.filter(|statement| !is_current || statement.peak_bytes >= found.total() / 4 * 3)
     {

@@ -115,7 +115,7 @@ impl Guard {
             })
         };
         let holder = now.holders.iter().filter(|holder| holder.restraint.is_none()).find(is_unheeding)?;
-        (now.headroom <= self.course.margin(now) / 2)
+        (now.headroom <= self.course.margin(now))
             .then(|| holder.order(Action::RefuseMemory, Reason::GrewAfterCancel))
     }
 

@@ -96,7 +96,7 @@ fn a_signal_is_awaited_before_anything_more_is_done() {
         ("it is idle on the memory", 10, cancelled(idle(1, 440)), Some((1, Terminate))),
         ("it works on with the memory", 10, cancelled(next_statement(435)), Some((1, Terminate))),
         ("it has run away again", 500, cancelled(next_statement(5)), Some((1, Cancel))),
-        ("it grows on, with some room left", 10, cancelled(active(1, 445)), None),
+        ("it grows until its next check", 10, cancelled(active(1, 442)), None),
         ("it grows on into the limit", 10, cancelled(active(1, 455)), Some((1, RefuseMemory))),
         ("it is exiting", 10, after(Terminate, 60_000, 440, idle(1, 440)), None),
     ] {

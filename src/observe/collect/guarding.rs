@@ -13,7 +13,7 @@ use crate::{
         units::{MB, Time},
     },
     observe::{
-        guard::{Child, Expected, Ration, private_bytes},
+        guard::{Child, Expected, Ration, is_cancel_pending, private_bytes},
         kernel::cpu_time,
     },
 };
@@ -40,7 +40,7 @@ struct Case {
     most: u64,
     /// When the statement or the session was seen to have ended.
     ended: Option<Instant>,
-    ration: Option<(Pid, Ration)>,
+    ration: Option<Ration>,
 }
 
 struct Refusal {
@@ -95,9 +95,11 @@ impl Guarding {
             .map(|refusal| refusal.restraint)
     }
 
-    /// An allocation of this process has failed. Its abort needs memory, so any ration has to go at once.
-    pub fn note_failed_allocation(&mut self, pid: Pid) {
-        self.cases.values_mut().for_each(|case| drop(case.ration.take_if(|(rationed, _)| *rationed == pid)));
+    /// The abort that may follow needs memory, so it is time to see whether a ration can go.
+    pub fn note_failed_allocation(&mut self) {
+        if self.cases.values().any(|case| case.ration.is_some()) {
+            self.wake();
+        }
     }
 
     /// Returns whether the refusal has now lasted long enough to be told.
@@ -172,6 +174,9 @@ impl Collector {
         let (Some(run), Some(&leader)) = (&self.run, members.first()) else { return Err(Restraint::MovedOn) };
         let (team, started, postmaster) = (self.team(holder), leader.started, run.attachment.postmaster.pid);
         let backend = Child::open(pid, started, postmaster)?;
+        // A statement that has caught its cancel does check for interrupts.
+        let has_caught = action == Action::RefuseMemory && !is_cancel_pending(&run.attachment, pid);
+        let action = if has_caught { Action::Terminate } else { action };
         let expected = match action {
             Action::Terminate if reason != Reason::Asked => Expected::Holding(leader.now.counters.private()),
             _ => Expected::Statement(holder.statement),
@@ -183,7 +188,7 @@ impl Collector {
             let largest = Child::open(largest.now.pid, largest.started, postmaster)?.pid;
             let ration = Ration::impose(largest)
                 .inspect_err(|error| log::warn!("Cannot refuse {largest} memory: {error}"));
-            Some((largest, ration.map_err(|_| Restraint::NotPermitted)?))
+            Some(ration.map_err(|_| Restraint::NotPermitted)?)
         } else {
             backend.signal(action)?;
             None
@@ -209,6 +214,9 @@ impl Collector {
     /// Records what each signal has freed, once that is known.
     fn follow_cases(&mut self) {
         for (pid, mut case) in std::mem::take(&mut self.guard.cases) {
+            // A failed allocation is not yet an error: a context first tries smaller blocks.
+            case.ration
+                .take_if(|_| !self.run.as_ref().is_some_and(|run| is_cancel_pending(&run.attachment, pid)));
             let members = self.members_of(pid);
             let holder = members.split_first().filter(|(leader, _)| leader.started == case.started);
             let holder = holder.map(|(leader, workers)| self.holder(leader, workers));

@@ -104,7 +104,7 @@ impl Collector {
     }
 
     fn on_failed_allocation(&mut self, capture: &bpf::capture) {
-        self.guard.note_failed_allocation(capture.header.pid);
+        self.guard.note_failed_allocation();
         if let Some(state) = self.last_state(capture) {
             let what = EventKind::FailedAllocation { bytes: capture.header.detail, backend: Box::new(state) };
             let event = Event { at: self.clock.at(capture.header.at), what };

@@ -5,5 +5,5 @@ mod signal;
 
 pub use self::{
     ration::Ration,
-    signal::{Child, Expected, private_bytes, restraint_for},
+    signal::{Child, Expected, is_cancel_pending, private_bytes, restraint_for},
 };

@@ -18,19 +18,19 @@ use procfs::process::{LimitValue, Process};
 use rustix::process::{self, Resource, Rlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::domain::{
-    records::Pid,
-    threads::runtime,
-    units::{KB, MB},
+use crate::{
+    domain::{records::Pid, threads::runtime, units::KB},
+    observe::process::PAGE_SIZE,
 };
 
 pub const COMMAND: &str = "keep-ration";
-/// What the backend may still map. Reporting the error and aborting take some.
-const ALLOWANCE: u64 = 2 * MB;
+/// What the backend may still map. A context makes do with a block of 1 MB before it fails, so a little less than
+/// that is left over for reporting the error and aborting.
+const ALLOWANCE: u64 = 960 * KB;
 /// The limit is lifted after this long, whatever happens.
 const LONGEST_MILLISECONDS: u16 = 10_000;
-/// The bytes beyond a whole megabyte by which our limit is told from anyone else's.
-const MARK: u64 = 0x706d7;
+/// The bytes beyond a whole page by which our limit is told from anyone else's.
+const MARK: u64 = 1751;
 
 /// The limit stands until this is dropped.
 pub struct Ration {
@@ -62,7 +62,7 @@ fn data_limit(process: &Process) -> procfs::ProcResult<Rlimit> {
 }
 
 fn is_ours(limit: &Rlimit) -> bool {
-    limit.current.is_some_and(|bytes| bytes % MB == MARK)
+    limit.current.is_some_and(|bytes| bytes % *PAGE_SIZE == MARK)
 }
 
 /// The keeper's whole life. It holds the limit until its standard input is closed.
@@ -81,7 +81,7 @@ pub fn keep(pid: Pid) -> Result<()> {
         .context("refusing a backend memory takes CAP_SETUID and CAP_SETGID")?;
     let set = |limit| process::prlimit(process::Pid::from_raw(pid as i32), Resource::Data, limit);
 
-    let allowed = (status.vmdata.unwrap_or(0) * KB + ALLOWANCE).next_multiple_of(MB) + MARK;
+    let allowed = backend.status()?.vmdata.unwrap_or(0) * KB + ALLOWANCE + MARK;
     let input = io::stdin();
     let wait_for_end = |longest| poll(&mut [PollFd::new(input.as_fd(), PollFlags::POLLIN)], longest);
     if wait_for_end(0) == Ok(0) && usual.current.is_none_or(|usual| usual > allowed) {

@@ -23,6 +23,7 @@ use crate::{
 /// To these, SIGINT is an error and SIGTERM the end of that one process. To others, they can mean a crash
 /// restart, a stopped server or a disabled subscription.
 const SAFE_KINDS: [&str; 3] = [Session::CLIENT, Session::AUTOVACUUM, "walsender"];
+const CANCEL_PENDING: &str = "QueryCancelPending";
 
 /// Why a process that is known to be like this must not be signalled.
 pub fn restraint_for(kind: Option<&str>, activity: &Activity) -> Option<Restraint> {
@@ -37,6 +38,13 @@ pub fn restraint_for(kind: Option<&str>, activity: &Activity) -> Option<Restrain
 pub fn private_bytes(pid: Pid) -> Option<u64> {
     let status = Process::new(pid as i32).ok()?.status().ok()?;
     Some((status.rssanon? + status.vmswap?) * KB)
+}
+
+/// Whether a backend has yet to act on its cancel. Any error that ends its statement clears that too.
+pub fn is_cancel_pending(attachment: &Attachment, pid: Pid) -> bool {
+    let flag =
+        Remote::open(pid).and_then(|mut memory| memory.int(attachment.server().address(CANCEL_PENDING)));
+    flag.is_ok_and(|flag| flag != 0)
 }
 
 /// What must still be so when the signal is sent.
@@ -93,7 +101,7 @@ impl Child {
         memory.refresh();
         let mut is_set =
             |variable| memory.int(server.address(variable)).map(|value| value != 0).map_err(unreadable);
-        let is_cancelled = status.activity.is_active() && is_set("QueryCancelPending")?;
+        let is_cancelled = status.activity.is_active() && is_set(CANCEL_PENDING)?;
         match action {
             _ if !is_as_expected => Err(Restraint::MovedOn),
             _ if is_set("InterruptHoldoffCount")? || is_set("CritSectionCount")? => {

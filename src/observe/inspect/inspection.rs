@@ -93,9 +93,9 @@ impl Inspector {
             let ledger = self.read_until_sure(&mut memory, &mut inspection, known_other);
             if let Some(contexts) = &mut inspection.contexts
                 && (!is_idle(contexts) || contexts.total() >= USUAL_CONTEXTS)
-                && let Ok(sight) = self.see(&mut memory, 0)
+                && let Some(execution) = self.execution(&mut memory)
             {
-                Arc::make_mut(contexts).execution = sight.execution.map(Arc::new);
+                Arc::make_mut(contexts).execution = Some(Arc::new(execution));
             }
             ledger
         });

@@ -43,12 +43,26 @@ impl Inspector {
         let (began, cpu_before, mut work) = (Clock::nanoseconds(), cpu_time(false), None);
         let sight = Remote::open(pid).and_then(|mut memory| {
             work = self.server.work(&mut memory).ok();
-            self.see(&mut memory, worth_reading)
+            let (sight, has_lasted) = self.see(&mut memory, worth_reading)?;
+            Fault::unless(has_lasted, "a statement outlasts the look at it").map(|()| sight)
         });
         Look { pid, began, cost: cpu_time(false) - cpu_before, work, sight }
     }
 
-    pub(super) fn see(&self, memory: &mut Remote, worth_reading: u64) -> Result<Sight, Fault> {
+    /// What a backend is running. Of one that moves from statement to statement meanwhile, only what outlasts
+    /// them is known: how long each context lasts, and its cursors.
+    pub(super) fn execution(&self, memory: &mut Remote) -> Option<Execution> {
+        let (sight, has_lasted) = self.see(memory, 0).ok()?;
+        let seen = sight.execution?;
+        if has_lasted {
+            return Some(seen);
+        }
+        let Execution { cursors, contexts, working_bytes, .. } = seen;
+        Some(Execution { cursors, contexts, working_bytes, ..Execution::default() })
+    }
+
+    /// Also returns whether the backend did one thing throughout.
+    fn see(&self, memory: &mut Remote, worth_reading: u64) -> Result<(Sight, bool), Fault> {
         let (server, array) = (&self.server, self.status_array.load(Ordering::Relaxed));
         // An auxiliary process has no entry that can be found this way, and runs no statement.
         let status_now = |memory: &mut Remote| {
@@ -63,15 +77,7 @@ impl Inspector {
             ..survey.execution(memory, settings, is_active, status.task)
         });
         let role = server.role(memory);
-        Fault::unless(status_now(memory).activity == status.activity, "a statement outlasts the look at it")?;
-        Ok(Sight {
-            status,
-            role,
-            settings,
-            contexts: survey.totals(),
-            working_bytes,
-            lasting_bytes,
-            execution,
-        })
+        let (has_lasted, contexts) = (status_now(memory).activity == status.activity, survey.totals());
+        Ok((Sight { status, role, settings, contexts, working_bytes, lasting_bytes, execution }, has_lasted))
     }
 }

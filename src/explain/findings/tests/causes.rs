@@ -129,6 +129,19 @@ fn a_backends_findings_have_no_more_than_it_ever_had() {
     }
 }
 
+#[test]
+fn contexts_that_were_read_before_a_statement_began_are_not_put_down_to_it() {
+    let second = |count: i64| Time::default().shifted(count * 1000);
+    for (inspected, expected) in [(1, 0), (3, 1)] {
+        let ledger =
+            Ledger { at: second(inspected), total: 80 * MB, in_contexts: 77 * MB, ..Ledger::default() };
+        let mut busy = Backend { ledger: Some(Arc::new(ledger)), ..backend(1, "ExecutorState", 77) };
+        busy.activity.started = Some(second(2));
+        let findings = findings_after([tick(&[], GB), Tick { at: second(4), ..tick(&[busy], GB) }]);
+        assert_eq!(findings.len(), expected, "{findings:?}");
+    }
+}
+
 proptest! {
     #![proptest_config(crate::testing::seeded())]
 
