@@ -369,7 +369,7 @@ fn parse_max_size(text: &str) -> Result<u64, String> {
         .ok_or_else(|| "expected at least 64kB: a number alone is bytes".to_owned())
 }
 
-pub(super) fn parse_memory(text: &str) -> Result<u64, String> {
+fn parse_memory(text: &str) -> Result<u64, String> {
     Some(parse_size(text)?)
         .filter(|bytes| *bytes >= MB)
         .ok_or_else(|| "expected a size such as 16GB: a number alone is bytes".to_owned())

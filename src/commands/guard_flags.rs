@@ -2,8 +2,10 @@
 
 use clap::{Args, builder::NonEmptyStringValueParser};
 
-use super::cli::parse_memory;
-use crate::domain::{guard::Rules, units::MB};
+use crate::domain::{
+    guard::Rules,
+    units::{MB, parse_size},
+};
 
 /// A backend needs a few megabytes to do anything at all.
 const LEAST_SESSION_LIMIT: u64 = 16 * MB;
@@ -40,7 +42,7 @@ impl GuardFlags {
 }
 
 fn parse_session_limit(text: &str) -> Result<u64, String> {
-    Some(parse_memory(text)?)
+    Some(parse_size(text)?)
         .filter(|bytes| *bytes >= LEAST_SESSION_LIMIT)
-        .ok_or_else(|| "expected at least 16MB: ordinary sessions need that much".to_owned())
+        .ok_or_else(|| "expected at least 16MB: a number alone is bytes".to_owned())
 }

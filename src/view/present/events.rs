@@ -80,7 +80,7 @@ impl Item<'_> {
             EventKind::Alarm(alarm) => guard::alarm(alarm),
             EventKind::Intervention(intervention) => guard::intervention(intervention),
             EventKind::Freed { pid, bytes } => {
-                format!("Backend {pid} has stopped, which freed {}", size(*bytes))
+                format!("The signal to backend {pid} freed {}", size(*bytes))
             }
             EventKind::Notice(text) => text.to_string(),
         }
@@ -161,8 +161,7 @@ fn last_state(role: &str, state: &LastState, document: &mut Document) {
     let heading = match state.contexts_from {
         None => "Its contexts at that instant".to_owned(),
         Some(time) => format!(
-            "Its contexts, at least: the walk at that instant was cut short, and the last inspection was at \
-             {}",
+            "Its contexts, at least: there is no whole reading from that instant, and this is from {}",
             time.clock()
         ),
     };
