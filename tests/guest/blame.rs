@@ -69,7 +69,7 @@ impl Case {
         );
         assert_eq!(
             death["limit_cgroup"].as_str(),
-            (self.bound != Bound::Host).then_some(&*format!("/case{}", self.seed))
+            (self.bound != Bound::Host).then_some(&*format!("/{}", self.name()))
         );
         assert_eq!(report["findings"][0]["id"], "oom-kill");
         for later in report.list("deaths").iter().filter(|later| later["blame"].is_object()) {

@@ -84,6 +84,11 @@ impl Case {
         Self { seed, culprit, bound, megabytes, is_slow: random.random_bool(0.5), has_decoy }
     }
 
+    /// Of its cgroup. Those are never removed, and two tests may play one seed.
+    pub fn name(&self) -> String {
+        format!("{}-{}", std::thread::current().name().unwrap().replace("::", "-"), self.seed)
+    }
+
     fn settings(&self) -> Vec<&'static str> {
         let mut settings =
             vec!["work_mem = 1GB", "enable_mergejoin = off", "max_wal_size = 16MB", "min_wal_size = 8MB"];
@@ -162,7 +167,7 @@ impl Case {
 
     /// Sets up its limit and its cluster, which is recorded with `options`.
     pub fn stage(&self, options: &[&str]) -> Stage {
-        let name = format!("case{}", self.seed);
+        let name = self.name();
         let top = if self.bound == Bound::Host {
             Cgroup::unlimited(&name)
         } else {

@@ -71,7 +71,7 @@ fn alone_the_same_runaways_end_in_a_kill_without_the_guard() {
 
 #[test]
 fn a_kill_in_sight_is_logged_before_it_comes() {
-    let cluster = Cgroup::new("warned", 200).cluster(&[]);
+    let cluster = Cgroup::new("guard-warned", 200).cluster(&[]);
     let (mut recorder, mut session) = (cluster.record(&[]), cluster.session());
     session.send(
         hold_array(100_000, "NULL")
@@ -89,7 +89,7 @@ fn a_kill_in_sight_is_logged_before_it_comes() {
 
 #[test]
 fn nothing_is_stopped_for_another_program() {
-    let cgroup = Cgroup::new("crowded", 300);
+    let cgroup = Cgroup::new("guard-crowded", 300);
     let cluster = cgroup.cluster(&[]);
     let (mut recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
     cluster.hold(&mut session, 40);
@@ -103,7 +103,7 @@ fn nothing_is_stopped_for_another_program() {
 
 #[test]
 fn a_healthy_cgroup_that_is_full_of_page_cache_draws_no_intervention() {
-    let (_disk, cgroup) = (Disk::mount(), Cgroup::new("healthy", 400));
+    let (_disk, cgroup) = (Disk::mount(), Cgroup::new("guard-healthy", 400));
     let cluster = cgroup.cluster(&["max_wal_size = 16MB", "min_wal_size = 8MB"]);
     cluster.sql("CREATE TABLESPACE disk LOCATION '/run/disk/space'");
     run(cluster.client("pgbench").args([

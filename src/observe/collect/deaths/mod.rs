@@ -255,9 +255,16 @@ impl Deaths {
     pub fn take_events(&mut self, processes: &Processes, closing: bool) -> Vec<Event> {
         let is_complete = |crash: &mut Crash| {
             let age = crash.noticed.elapsed();
-            let lingering =
-                crash.members.keys().filter(|pid| processes.get(**pid).is_some()).count() > SURVIVORS;
-            closing || age >= if lingering { LONGEST_WAIT } else { SHORTEST_WAIT }
+            let lingering = crash.members.keys().filter(|pid| processes.get(**pid).is_some()).collect_vec();
+            let is_doomed =
+                |pid: &&Pid| self.signals.get(pid).is_some_and(|sent| sent.number == libc::SIGKILL);
+            let wait = match lingering.len() {
+                // The largest victim is the slowest to exit, and it belongs with the others.
+                _ if lingering.iter().any(is_doomed) => LONGEST_AFTERMATH,
+                0..=SURVIVORS => SHORTEST_WAIT,
+                _ => LONGEST_WAIT,
+            };
+            closing || age >= wait
         };
         self.vanished.clear();
         let mut events = Vec::new();
@@ -287,83 +294,4 @@ impl Deaths {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const POSTMASTER: Pid = 1;
-    const KERNEL: Pid = 0;
-
-    /// Who sent the signal if anyone was seen to, whether the OOM killer marked the process, and its wait status.
-    type Exit = (Option<Pid>, bool, i32);
-
-    fn causes(exits: &[Exit]) -> Vec<Cause> {
-        let (mut deaths, processes) =
-            (Deaths { log: None, ..Deaths::new(Clock::new()) }, Processes::new(Clock::new()));
-        for (pid, (sender, is_marked, wait_status)) in (100..).zip(exits) {
-            if let Some(sender) = *sender {
-                let header =
-                    bpf::header { pid, detail: libc::WTERMSIG(*wait_status) as u64, ..Default::default() };
-                deaths.note_kill(&bpf::kill {
-                    header,
-                    sender,
-                    from_kernel: (sender == KERNEL).into(),
-                    ..Default::default()
-                });
-            }
-            if *is_marked {
-                deaths.note_victim(pid);
-            }
-            deaths.note_last_state(LastState { pid, ..LastState::default() });
-            deaths.note_exit(pid, Some(*wait_status), 0, &processes, Some(POSTMASTER));
-        }
-        let cause =
-            |event: Event| if let EventKind::Death(death) = event.what { Some(death.cause) } else { None };
-        deaths.take_events(&processes, true).into_iter().filter_map(cause).collect()
-    }
-
-    #[test]
-    fn a_kill_of_a_process_that_a_crash_was_ending_has_no_post_mortem_of_its_own() {
-        const SECOND: u64 = 1_000_000_000;
-        // The second victim, and the seconds at which it started and died. The first died at 10.
-        for (pid, started, died, expected) in
-            [(101, 5, 13, 1), (101, 11, 13, 2), (101, 5, 60, 2), (POSTMASTER, 5, 13, 2)]
-        {
-            let (mut deaths, mut processes) =
-                (Deaths { log: None, ..Deaths::new(Clock::new()) }, Processes::new(Clock::new()));
-            let events = [(100, 5, 10), (pid, started, died)].into_iter().flat_map(|(pid, started, died)| {
-                processes.observe(
-                    &bpf::process { pid, started: started * SECOND, ..Default::default() },
-                    died * SECOND,
-                );
-                deaths.note_victim(pid);
-                deaths.note_exit(pid, Some(libc::SIGKILL), died * SECOND, &processes, Some(POSTMASTER));
-                deaths.take_events(&processes, true)
-            });
-            let is_first =
-                |event: &Event| matches!(&event.what, EventKind::Death(death) if death.others.is_some());
-            assert_eq!(events.filter(is_first).count(), expected, "{pid} from {started} to {died}");
-        }
-    }
-
-    #[test]
-    fn a_death_is_an_oom_kill_only_on_the_kernels_word() {
-        const WITH_CORE: i32 = 0x80;
-        let oom_kill = (Some(KERNEL), true, libc::SIGKILL);
-        for (exits, expected) in [
-            (&[(None, false, 0), (None, false, 2 << 8)][..], &[][..]),
-            (&[oom_kill], &[Cause::OomKill]),
-            (&[(None, true, libc::SIGKILL)], &[Cause::OomKill]),
-            // The kernel also sends SIGKILL when a container ends.
-            (&[(Some(KERNEL), false, libc::SIGKILL)], &[Cause::Killed]),
-            (&[(Some(50), false, libc::SIGKILL)], &[Cause::Killed]),
-            (&[(None, false, libc::SIGTERM)], &[Cause::Killed]),
-            (&[(None, false, libc::SIGSEGV | WITH_CORE)], &[Cause::Crash]),
-            (&[oom_kill, oom_kill], &[Cause::OomKill]),
-            (&[(Some(50), false, libc::SIGKILL); 2], &[Cause::Killed; 2]),
-            // After a crash, the postmaster's own kills are no further deaths.
-            (&[oom_kill, (Some(POSTMASTER), false, libc::SIGKILL)], &[Cause::OomKill]),
-        ] {
-            assert_eq!(causes(exits), expected, "{exits:?}");
-        }
-    }
-}
+mod tests;
