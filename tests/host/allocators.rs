@@ -140,7 +140,10 @@ fn the_bookkeeping_for_a_large_heap_is_not_taken_for_a_librarys() {
         cluster.hold(&mut holding, 1500);
         done.sql(&format!("BEGIN; {}", retain(1500)));
         let snapshot = cluster.snapshot();
-        let [holding, done] = [&holding, &done].map(|session| &snapshot.backend(session.pid)["ledger"]);
+        let [holding, done] = [&holding, &done].map(|session| {
+            assert_eq!(snapshot.backend(session.pid)["unreadable"], Value::Null, "{}", allocator.name);
+            &snapshot.backend(session.pid)["ledger"]
+        });
         for bytes in
             [holding.number("other_bytes"), holding.number("retained_bytes"), done.number("other_bytes")]
         {

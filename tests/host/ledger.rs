@@ -311,3 +311,27 @@ fn every_arena_of_a_threaded_backend_is_counted() {
     );
     assert_near("retained", ledger.number("retained_bytes"), 20_000_000, MB);
 }
+
+#[test]
+fn pages_that_the_kernel_is_moving_are_not_taken_for_swap() {
+    let cluster = Cluster::start(&[]);
+    // To split a huge page, the kernel takes its pages out of the map as it does to move them.
+    let split_for_ever = r#"
+        enum { HUGE = 2 << 20, MADV_COLD = 20, MADV_COLLAPSE = 25 };
+        int madvise(long, long, int);
+        long last = 0;
+        for (int i = 0; i < 1000; i++) last = (long) memset(palloc(12000), 1, 12000);
+        for (long page = last / HUGE * HUGE - HUGE; madvise(page, HUGE, MADV_COLLAPSE) == 0 || errno == EAGAIN;)
+            madvise(page, 4096, MADV_COLD);
+        elog(ERROR, "no huge page: %m");"#;
+    cluster.c_function("split_for_ever", "", split_for_ever);
+    let mut session = cluster.session();
+    session.send("SELECT split_for_ever()");
+    wait_for("the blocks", || (session.private() > 13 * MB).then_some(()));
+    for _ in 0..40 {
+        let snapshot = json(&mut cluster.tool(&["snapshot", "--no-bpf"]));
+        let backend = snapshot.backend(session.pid);
+        assert_eq!(backend["unreadable"], Value::Null);
+        assert_eq!(backend["state"], "active", "{}", cluster.log());
+    }
+}
