@@ -44,7 +44,7 @@ impl Case {
 
     /// Returns the report, and the most that a backend can have inherited.
     fn play(&self) -> (Value, u64) {
-        let mut stage = self.stage(&[]);
+        let mut stage = self.stage(Some(&[]));
         let inherited = proc_bytes(stage.cluster.pid, "status", "RssAnon");
         stage.start(self);
         wait_for("the kill", || shell("dmesg -t").contains("(postgres) total-vm").then_some(()));

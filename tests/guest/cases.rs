@@ -7,6 +7,8 @@ use proptest::{
 
 use super::{kernel_log::Report, *};
 
+const HOST_MEGABYTES: u64 = 900;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Culprit {
     Array,
@@ -73,7 +75,7 @@ impl Case {
         };
         let bound = bounds[random.random_range(0..bounds.len())];
         let megabytes = match (bound, culprit) {
-            (Host, _) => 900,
+            (Host, _) => HOST_MEGABYTES,
             // The descriptors of its buffers alone take 70 MB.
             (_, PageTables) => random.random_range(230..280),
             _ => random.random_range(130..220),
@@ -82,6 +84,11 @@ impl Case {
         let has_decoy =
             is_outside || ![SharedBuffers, PageTables].contains(&culprit) && random.random_bool(0.4);
         Self { seed, culprit, bound, megabytes, is_slow: random.random_bool(0.5), has_decoy }
+    }
+
+    /// With no limit but the machine's, and no decoy.
+    pub fn filling_the_host(culprit: Culprit, is_slow: bool, seed: u64) -> Self {
+        Self { seed, culprit, bound: Bound::Host, megabytes: HOST_MEGABYTES, is_slow, has_decoy: false }
     }
 
     /// Of its cgroup. Those are never removed, and two tests may play one seed.
@@ -165,8 +172,8 @@ impl Case {
         }
     }
 
-    /// Sets up its limit and its cluster, which is recorded with `options`.
-    pub fn stage(&self, options: &[&str]) -> Stage {
+    /// Sets up its limit and its cluster. With `options`, that is recorded.
+    pub fn stage(&self, options: Option<&[&str]>) -> Stage {
         let name = self.name();
         let top = if self.bound == Bound::Host {
             Cgroup::unlimited(&name)
@@ -184,7 +191,7 @@ impl Case {
         let overcommit = Sysctl::set("overcommit_memory", 1);
 
         let cluster = own.cluster(&self.settings());
-        let (recorder, code) = (Some(cluster.record(options)), pin_code(cluster.pid));
+        let (recorder, code) = (options.map(|options| cluster.record(options)), pin_code(cluster.pid));
         let decoy = self.has_decoy.then(|| {
             let mut decoy = cluster.session();
             cluster.hold(&mut decoy, self.megabytes.min(200) / 6);

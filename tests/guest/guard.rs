@@ -16,17 +16,13 @@ const RUNAWAYS: [Culprit; 7] = [
     Culprit::PreparedStatements,
 ];
 
-fn has_killed() -> bool {
-    shell("dmesg -t").contains("total-vm")
-}
-
 fn has_data_limit(pid: u32) -> bool {
     let limits = fs::read_to_string(format!("/proc/{pid}/limits")).unwrap_or_default();
     limits.lines().any(|line| line.starts_with("Max data size") && line.matches("unlimited").count() < 2)
 }
 
 fn check(case: &Case) {
-    let mut stage = case.stage(&["--guard"]);
+    let mut stage = case.stage(Some(&["--guard"]));
     let mut bystander = stage.cluster.session();
     bystander.sql("BEGIN; CREATE TABLE kept AS SELECT 1");
     stage.start(case);
@@ -63,7 +59,7 @@ fn alone_the_same_runaways_end_in_a_kill_without_the_guard() {
     for case in
         (first..first + number_from("PGMEMTRACE_RUNAWAYS", 4)).map(|seed| Case::among(&RUNAWAYS, seed))
     {
-        let mut stage = case.stage(&[]);
+        let mut stage = case.stage(None);
         stage.start(&case);
         wait_for(&format!("the kill of {case:?}"), || has_killed().then_some(()));
     }
@@ -85,6 +81,21 @@ fn a_kill_in_sight_is_logged_before_it_comes() {
     ];
     assert!(words.iter().all(|words| line.contains(words)), "{line}");
     assert!(recorder.running.wait_for_line("The OOM killer took").contains("It was the cause"));
+}
+
+#[test]
+fn no_limit_on_memory_outlasts_a_guard_that_is_killed() {
+    let cluster = Cgroup::new("guard-killed", 200).cluster(&[]);
+    let unheeding = "for (char *block; (block = malloc(1 << 20));) memset(block, 1, 1 << 20);
+        for (;;) sleep(1);";
+    cluster.c_function("grow_and_hang", "", unheeding);
+    let (recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
+    Report::clear();
+    session.send("SELECT grow_and_hang()");
+    wait_for("the limit", || has_data_limit(session.pid).then_some(()));
+    kill(recorder.running.pid(), Signal::SIGKILL);
+    wait_for("its end", || (!has_data_limit(session.pid)).then_some(()));
+    assert!(session.private() > 100 * MB && !has_killed());
 }
 
 #[test]
@@ -112,15 +123,9 @@ fn a_healthy_cgroup_that_is_full_of_page_cache_draws_no_intervention() {
         "--tablespace=disk",
         "--index-tablespace=disk",
     ]));
-    let used = || {
-        shell(&format!(
-            "awk '/^(anon|shmem|kernel) / {{ n += $2 }} END {{ printf n }}' {}/memory.stat",
-            cgroup.0.display()
-        ))
-    };
     let mut pgbench = cluster.client("pgbench");
     let mut holders = [(); 3].map(|()| cluster.session());
-    let each = (340 - 25 - used().parse::<u64>().unwrap() / MB) / 3;
+    let each = (340 - 25 - cgroup.unreclaimable() / MB) / 3;
     holders.iter_mut().for_each(|session| cluster.hold(session, each));
     cgroup
         .spawn("exec dd if=/dev/zero of=/run/disk/cached bs=1M count=150 conv=fsync status=none")

@@ -3,11 +3,13 @@
 mod blame;
 mod cases;
 mod clock;
+mod earlyoom;
 mod guard;
 mod kernel_log;
 mod kills;
 mod limits;
 mod nearest;
+mod reproducers;
 mod sizing;
 #[path = "../support/mod.rs"]
 mod support;
@@ -66,22 +68,31 @@ impl Drop for Swap {
 }
 
 /// A file system with a page cache: the guest's own files are all in memory.
-struct Disk;
+struct Disk(&'static str);
 
 impl Disk {
-    fn mount() -> Self {
+    fn mount_at(place: &'static str, megabytes: u64) -> Self {
         only_in_a_guest();
-        shell(
-            r#"modprobe -d "$PGMEMTRACE_GUEST" -a crc32c_generic ext4; mkfs.ext4 -qF -O ^has_journal /dev/vda 600M
-               mkdir -p /run/disk; mount /dev/vda /run/disk; install -d -o nobody /run/disk/space"#,
-        );
-        Self
+        shell(&format!(
+            r#"modprobe -d "$PGMEMTRACE_GUEST" -a crc32c_generic ext4
+               mkfs.ext4 -qF -O ^has_journal /dev/vda {megabytes}M
+               mkdir -p {place}; mount /dev/vda {place}; install -d -o nobody {place}/space"#
+        ));
+        Self(place)
+    }
+
+    fn mount() -> Self {
+        Self::mount_at("/run/disk", 600)
+    }
+
+    fn under_clusters() -> Self {
+        Self::mount_at("/tmp", 2000)
     }
 }
 
 impl Drop for Disk {
     fn drop(&mut self) {
-        shell("umount -l /run/disk");
+        shell(&format!("umount -l {}", self.0));
     }
 }
 
@@ -90,6 +101,10 @@ fn huge_pages(megabytes: u64) -> Sysctl {
     only_in_a_guest();
     shell("echo 3 >/proc/sys/vm/drop_caches; echo 1 >/proc/sys/vm/compact_memory");
     Sysctl::set("nr_hugepages", megabytes / 2)
+}
+
+fn has_killed() -> bool {
+    shell("dmesg -t").contains("total-vm")
 }
 
 fn prefer_as_victim(pid: u32) {
@@ -121,6 +136,14 @@ impl Cgroup {
 
     fn get(&self, file: &str) -> u64 {
         fs::read_to_string(self.0.join(file)).unwrap().trim().parse().unwrap()
+    }
+
+    /// What the kernel cannot take back without swap.
+    fn unreclaimable(&self) -> u64 {
+        let stat = fs::read_to_string(self.0.join("memory.stat")).unwrap();
+        let figures = stat.lines().filter_map(|line| line.split_once(' '));
+        let kept = ["anon", "shmem", "kernel_stack", "pagetables", "slab_unreclaimable"];
+        figures.filter(|(name, _)| kept.contains(name)).map(|(_, bytes)| bytes.parse::<u64>().unwrap()).sum()
     }
 
     fn set(&self, file: &str, value: u64) {

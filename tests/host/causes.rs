@@ -1,7 +1,5 @@
 //! Each reproducer gets its cause as the first finding, and loses the memory when the remedy is followed.
 
-use std::path::Path;
-
 use crate::support::*;
 
 /// Makes two tests of each script: one on the distribution's PostgreSQL, and one on 18.
@@ -50,12 +48,10 @@ reproducers! {
 
 #[test]
 fn every_script_is_played() {
-    for directory in ["causes", "incidents"] {
-        let files = names_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(directory));
-        for name in files.iter().filter_map(|file| file.strip_suffix(".sql")) {
-            let is_listed = LISTED.contains(&format!("{directory}/{}", name.replace('-', "_")).as_str());
-            assert!(is_listed || include_str!("incidents.rs").contains(&format!("\"{name}\"")), "{name}");
-        }
+    for Reproducer { name, .. } in ["causes", "incidents"].into_iter().flat_map(Reproducer::all_in) {
+        let in_incidents = format!("\"{}\"", name.trim_start_matches("incidents/"));
+        let is_listed = LISTED.contains(&name.replace('-', "_").as_str());
+        assert!(is_listed || include_str!("incidents.rs").contains(&in_incidents), "{name}");
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::{
     fs,
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Lines, Write},
     path::Path,
-    process::Stdio,
+    process::{ChildStdin, ChildStdout, Stdio},
     sync::atomic::{AtomicBool, Ordering},
     thread,
 };
@@ -25,6 +25,29 @@ pub struct Outcome {
     pub peak: u64,
 }
 
+/// One psql, which is given a script part by part.
+pub struct Player {
+    input: ChildStdin,
+    lines: Lines<BufReader<ChildStdout>>,
+    _psql: Guard,
+}
+
+impl Player {
+    pub fn open(cluster: &Cluster, fix: Option<&str>) -> Self {
+        let mut psql = cluster.psql();
+        psql.args(fix.map(|value| format!("--set=fix={value}"))).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut psql = Guard::spawn(&mut psql);
+        let (input, output) = (psql.0.stdin.take().unwrap(), psql.0.stdout.take().unwrap());
+        Self { input, lines: BufReader::new(output).lines(), _psql: psql }
+    }
+
+    /// Returns the script's `:pid`, unless the part has failed.
+    pub fn play(&mut self, part: &str) -> Option<u32> {
+        writeln!(self.input, "{part}\\echo @mark :pid").unwrap();
+        self.lines.find_map(|line| line.unwrap().strip_prefix("@mark ")?.parse().ok())
+    }
+}
+
 fn dynamic_shared(pid: u32) -> u64 {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
     let ranges = maps.lines().filter(|line| line.contains("/PostgreSQL.")).map(|line| {
@@ -38,6 +61,18 @@ impl Reproducer {
     pub fn named(name: &str) -> Self {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/{name}.sql"));
         Self { name: name.to_owned(), script: fs::read_to_string(path).unwrap() }
+    }
+
+    /// Those of one directory.
+    pub fn all_in(directory: &str) -> Vec<Self> {
+        let files = names_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(directory));
+        let names = files.iter().filter_map(|file| file.strip_suffix(".sql"));
+        names.map(|name| Self::named(&format!("{directory}/{name}"))).collect()
+    }
+
+    pub fn setup_and_work(&self) -> (&str, &str) {
+        let (setup, rest) = self.script.split_once("\\echo @work :pid\n").unwrap();
+        (setup, rest.split_once("\\echo @done").unwrap().0)
     }
 
     pub fn header(&self, key: &str) -> Option<&str> {
@@ -60,17 +95,8 @@ impl Reproducer {
     /// Plays it as far as its `@done`. With `fix` it plays the cure, and nothing is recorded.
     fn play(&self, postgres: &Postgres, fix: Option<&str>) -> Outcome {
         let cluster = Cluster::start_with(postgres, self.header("server").as_slice());
-        let (setup, work) = self.script.split_once("\\echo @work :pid\n").unwrap();
-        let mut psql = cluster.psql();
-        psql.args(fix.map(|value| format!("--set=fix={value}"))).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut psql = Guard::spawn(&mut psql);
-        let (mut input, mut lines) =
-            (psql.0.stdin.take().unwrap(), BufReader::new(psql.0.stdout.take().unwrap()).lines());
-        let mut run_until_mark = |sql: &str| {
-            writeln!(input, "{sql}\\echo @mark :pid").unwrap();
-            lines.find_map(|line| line.unwrap().strip_prefix("@mark ")?.parse::<u32>().ok())
-        };
-        let pid = run_until_mark(setup).expect("the setup succeeds");
+        let ((setup, work), mut player) = (self.setup_and_work(), Player::open(&cluster, fix));
+        let pid = player.play(setup).expect("the setup succeeds");
         cluster.wait_until_true("count(*) = 2 FROM pg_stat_activity WHERE backend_type = 'client backend' AND application_name = 'psql'");
         let recorder = fix.is_none().then(|| cluster.record(&[]));
         // A backend that has just left pg_stat_activity may still have its memory.
@@ -85,7 +111,7 @@ impl Reproducer {
         let (has_succeeded, peak) = thread::scope(|scope| {
             let sample = || (!is_done.load(Ordering::Relaxed)).then(|| (pause(2), self.measure(&cluster)).1);
             let poll = scope.spawn(move || std::iter::from_fn(sample).max());
-            let mark = run_until_mark(work.split_once("\\echo @done").unwrap().0);
+            let mark = player.play(work);
             is_done.store(true, Ordering::Relaxed);
             (
                 mark.is_some(),
