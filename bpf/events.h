@@ -43,6 +43,7 @@ struct statement {
 	__u64 base;
 	__u64 peak;
 	__u64 dsm_peak;
+	__u64 large_block; /* the largest that it has taken at one stroke, unless it then enlarged that */
 	__u32 is_vacuum;
 	__u32 index_passes;
 };

@@ -7,6 +7,9 @@
 #define MAP_FIXED 0x10
 #define MAP_ANONYMOUS 0x20
 
+/* A context's own blocks have at most 8 MB, so this much is one value or one table. */
+#define LARGE_BLOCK (9L << 20)
+
 static __always_inline __u64 nondata_pages(struct mm_struct *mm)
 {
 	return BPF_CORE_READ(mm, total_vm) - BPF_CORE_READ(mm, data_vm) - BPF_CORE_READ(mm, stack_vm);
@@ -61,6 +64,17 @@ static __always_inline void attach_dsm(struct member *member, __u64 bytes, __u32
 	wake_guard(member, session_limit);
 }
 
+/* `old_size` is 0 unless a block is being enlarged. */
+static __always_inline void note_large_block(struct member *member, __u64 size, __u64 old_size)
+{
+	follow_statement();
+	__u64 largest = member->statement.large_block;
+	if (!old_size && size > largest)
+		member->statement.large_block = size;
+	else if (old_size >= largest)
+		member->statement.large_block = 0;
+}
+
 static __always_inline void count_call(struct member *member, long number, void *registers)
 {
 	struct task_struct *task = current_task();
@@ -103,6 +117,8 @@ static __always_inline void count_call(struct member *member, long number, void 
 			member->asked = change;
 			member->was_brk = number == NR_BRK;
 			member->total_vm_before = BPF_CORE_READ(mm, total_vm);
+			if (change >= LARGE_BLOCK)
+				note_large_block(member, change, number == NR_MREMAP ? SYSCALL_ARG2(registers) : 0);
 		}
 	}
 	if (member->may_be_autovacuum)

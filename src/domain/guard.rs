@@ -41,6 +41,8 @@ pub struct Pressure {
     pub headroom: u64,
     /// What other programs and the kernel have under the limit.
     pub outside: u64,
+    /// What the cluster's processes have between them, apart from `holders`, with all of their page tables.
+    pub scattered: u64,
     /// The sessions that hold more than a connection does, the largest first.
     pub holders: Vec<Holder>,
 }
@@ -59,6 +61,8 @@ pub struct Holder {
     /// The parts of that which it had before its statement, and which are dynamic shared memory.
     pub kept: u64,
     pub dynamic_shared: u64,
+    /// The largest block that its statement has taken at one stroke, other than a buffer that has grown since.
+    pub large_block: u64,
     /// The start of the statement that it runs.
     pub statement: Option<Time>,
     pub restraint: Option<Restraint>,
@@ -95,6 +99,8 @@ pub struct Decision {
     /// Set when that is news.
     pub alarm: Option<Outlook>,
     pub order: Option<Order>,
+    /// The backends that are to be refused any block that would not fit, and how much each may still take.
+    pub caps: Vec<(Pid, u64)>,
 }
 
 pub trait Policy {

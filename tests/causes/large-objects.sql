@@ -1,6 +1,7 @@
 -- One transaction opens a large object 100,000 times and never closes it: each descriptor stays, with its snapshot.
 -- -v fix=1 closes each.
 -- cause: large-objects
+-- no runaway: it takes too little
 \set ON_ERROR_STOP on
 \set QUIET on
 SELECT lo_from_bytea(4242, 'contents') \g /dev/null

@@ -38,7 +38,9 @@ impl Case {
             Culprit::SmallPrograms => ["other_program", "program", "processes called dd"],
             Culprit::OneProgram => ["other_program", "program", "dd (pid"],
             Culprit::Files => ["other_program", "tmpfs", "files in tmpfs"],
-            Culprit::Cast | Culprit::IdleHoarder => unreachable!("only the guard's tests play these"),
+            Culprit::Cast | Culprit::LargeValue | Culprit::IdleHoarder => {
+                unreachable!("only the guard's tests play these")
+            }
         }
     }
 

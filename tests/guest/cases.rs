@@ -24,6 +24,8 @@ pub enum Culprit {
     Files,
     /// It never checks for interrupts.
     Cast,
+    /// One copy of it takes the statement from well below the limit to beyond it.
+    LargeValue,
     /// A small statement takes the last of the room.
     IdleHoarder,
 }
@@ -68,7 +70,7 @@ impl Case {
         let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed.to_le_bytes(); 4].concat());
         let culprit = culprits[seed as usize % culprits.len()];
         let bounds: &[Bound] = match culprit {
-            Array | OneProgram | Cast => &[Cgroup, Parent, Group, Swapping, HugePages, Host],
+            Array | OneProgram | Cast | LargeValue => &[Cgroup, Parent, Group, Swapping, HugePages, Host],
             Aggregate | EqualSorts | ParallelJoin => &[Cgroup, Parent, Group, Swapping, HugePages],
             SmallPrograms => &[Cgroup, Parent, Group, HugePages, Host],
             _ => &[Cgroup, Parent, Group],
@@ -147,6 +149,7 @@ impl Case {
             ),
             Culprit::RetainedMemory => each(16, &(retain(room / 11) + "; SELECT pg_sleep(1.5)"), true),
             Culprit::Cast => each(1, &format!("SELECT pg_column_size(('[' || repeat('1,', {room} * 25000) || '1]')::jsonb)"), false),
+            Culprit::LargeValue => each(1, &format!("SELECT length(v || v) FROM (SELECT repeat('x', {room} * 400000 + random()::int) v OFFSET 0) s"), false),
             Culprit::IdleHoarder => {
                 let taken = if self.has_decoy { room / 6 } else { 0 } + 65;
                 each(1, &retain(room - taken), true);

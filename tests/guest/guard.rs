@@ -6,10 +6,11 @@ use super::{
     *,
 };
 
-const RUNAWAYS: [Culprit; 7] = [
+const RUNAWAYS: [Culprit; 8] = [
     Culprit::Cast,
     Culprit::EqualSorts,
     Culprit::ParallelJoin,
+    Culprit::LargeValue,
     Culprit::IdleHoarder,
     Culprit::Array,
     Culprit::Aggregate,
@@ -38,7 +39,8 @@ fn check(case: &Case) {
     println!("{case:?}: {}", Vec::from_iter(done.iter().map(|done| done.text("action"))).join(" "));
     let is_of_runaway = |done: &Value| actors.sessions.iter().any(|session| done["pid"] == session.pid);
     assert!(!done.is_empty() && done.iter().all(is_of_runaway), "{context}");
-    assert!(report.list("events").iter().any(|event| event["kind"] == "kill_in_sight"), "{context}");
+    let has_warned = report.list("events").iter().any(|event| event["kind"] == "kill_in_sight");
+    assert!(has_warned || done[0]["reason"] == "would_not_fit", "{context}");
     assert!(case.culprit != Culprit::Cast || done[0]["memory_refused"] == true, "{context}");
     wait_for("every limit to be lifted", || {
         (!children(cluster.pid).into_iter().any(has_data_limit)).then_some(())
@@ -96,6 +98,20 @@ fn no_limit_on_memory_outlasts_a_guard_that_is_killed() {
     kill(recorder.running.pid(), Signal::SIGKILL);
     wait_for("its end", || (!has_data_limit(session.pid)).then_some(()));
     assert!(session.private() > 100 * MB && !has_killed());
+}
+
+#[test]
+fn a_cancel_that_waits_in_the_kernel_does_not_cost_the_session() {
+    let cluster = Cgroup::new("guard-blocked", 200).cluster(&[]);
+    let unheeding = r#"int sigblock(int), sigsetmask(int), mask = sigblock(2);
+        for (char *block; (block = malloc(1 << 20));) memset(block, 1, 1 << 20);
+        sigsetmask(mask);
+        elog(ERROR, "refused");"#;
+    cluster.c_function("grow_with_signals_blocked", "", unheeding);
+    let (recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
+    assert!(session.attempt("SELECT grow_with_signals_blocked()").unwrap_err().contains("refused"));
+    let done = &recorder.finish()["interventions"][0];
+    assert!(done["action"] == "cancel" && done["memory_refused"] == true, "{done:#}");
 }
 
 #[test]

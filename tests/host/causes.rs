@@ -48,11 +48,17 @@ reproducers! {
 
 #[test]
 fn every_script_is_played() {
-    for Reproducer { name, .. } in ["causes", "incidents"].into_iter().flat_map(Reproducer::all_in) {
+    for Reproducer { name, .. } in Reproducer::all() {
         let in_incidents = format!("\"{}\"", name.trim_start_matches("incidents/"));
         let is_listed = LISTED.contains(&name.replace('-', "_").as_str());
         assert!(is_listed || include_str!("incidents.rs").contains(&in_incidents), "{name}");
     }
+}
+
+#[test]
+#[ignore = "needs scripts/test --all"]
+fn the_data_of_each_script_is_kept_for_the_guests() {
+    Reproducer::all().iter().filter(|reproducer| reproducer.is_a_runaway()).for_each(Reproducer::keep_data);
 }
 
 #[test]

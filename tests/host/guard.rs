@@ -1,6 +1,6 @@
 //! The guard, through --guard-limit and the screen. The truth is what the clients and the server's log say.
 
-use std::{fs, process::Stdio};
+use std::{fs, io::Write, process::Stdio};
 
 use crate::support::*;
 
@@ -242,6 +242,7 @@ fn a_limit_on_memory_is_lifted_whatever_is_killed() {
     };
     for kills_keeper in [false, true] {
         let mut keeper = Guard::spawn(pgmemtrace(["keep-ration", &pid.to_string()]).stdin(Stdio::piped()));
+        keeper.0.stdin.as_ref().unwrap().write_all(&MB.to_ne_bytes()).unwrap();
         wait_until_limited(true);
         assert!(session.attempt(large).unwrap_err().contains("out of memory"));
         // As systemd does to what is left of a service. The keeper's input closes when pgmemtrace dies.

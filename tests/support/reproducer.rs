@@ -3,8 +3,8 @@
 use std::{
     fs,
     io::{BufRead, BufReader, Lines, Write},
-    path::Path,
-    process::{ChildStdin, ChildStdout, Stdio},
+    path::{Path, PathBuf},
+    process::{ChildStdin, ChildStdout, Command, Stdio},
     sync::atomic::{AtomicBool, Ordering},
     thread,
 };
@@ -63,16 +63,56 @@ impl Reproducer {
         Self { name: name.to_owned(), script: fs::read_to_string(path).unwrap() }
     }
 
-    /// Those of one directory.
-    pub fn all_in(directory: &str) -> Vec<Self> {
-        let files = names_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(directory));
-        let names = files.iter().filter_map(|file| file.strip_suffix(".sql"));
-        names.map(|name| Self::named(&format!("{directory}/{name}"))).collect()
+    pub fn all() -> Vec<Self> {
+        let files = ["incidents", "causes"].into_iter().flat_map(|directory| {
+            let names = names_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests").join(directory));
+            names.into_iter().map(move |name| format!("{directory}/{name}"))
+        });
+        files.filter_map(|file| file.strip_suffix(".sql").map(Self::named)).collect()
     }
 
     pub fn setup_and_work(&self) -> (&str, &str) {
         let (setup, rest) = self.script.split_once("\\echo @work :pid\n").unwrap();
         (setup, rest.split_once("\\echo @done").unwrap().0)
+    }
+
+    /// The part of the setup that leaves only data behind, and the rest.
+    fn data_and_session(&self) -> (&str, &str) {
+        let setup = self.setup_and_work().0;
+        let is_portable = |data: &str| !data.contains("\\gset") && !data.contains("unix_socket_directories");
+        setup.rsplit_once("\\connect\n").filter(|(data, _)| is_portable(data)).unwrap_or(("", setup))
+    }
+
+    pub fn is_a_runaway(&self) -> bool {
+        self.header("no runaway").is_none()
+    }
+
+    fn kept_data(&self) -> PathBuf {
+        cache().join("reproducers").join(self.name.replace('/', "-"))
+    }
+
+    /// Makes its data ahead of `resume`. An emulated guest would take minutes over that.
+    pub fn keep_data(&self) {
+        let mut cluster = Cluster::start(self.header("server").as_slice());
+        let data = format!("\\set pid 0\n{}", self.data_and_session().0);
+        Player::open(&cluster, None).play(&data).expect("the setup succeeds");
+        cluster.stop(Signal::SIGINT);
+        let (from, to) = (cluster.data.display(), self.kept_data());
+        shell(&format!(
+            "mkdir -p {0}; rm -r {0}; rm {from}/postgresql.auto.conf; mv {from} {0}",
+            to.display()
+        ));
+    }
+
+    /// Starts a server on the kept data, through `wrapper`, and plays the rest of the setup.
+    pub fn resume(&self, wrapper: &str) -> (Cluster, Player) {
+        let cluster = Cluster::create(&Postgres::usual(), self.header("server").as_slice());
+        run(Command::new("cp").arg("-aT").arg(self.kept_data()).arg(&cluster.data));
+        let (cluster, (data, session)) = (cluster.wrapped(wrapper).started(), self.data_and_session());
+        let variables = String::from_iter(data.split_inclusive('\n').filter(|line| line.starts_with('\\')));
+        let mut player = Player::open(&cluster, None);
+        player.play(&format!("\\set VERBOSITY terse\n{variables}{session}")).expect("the setup succeeds");
+        (cluster, player)
     }
 
     pub fn header(&self, key: &str) -> Option<&str> {

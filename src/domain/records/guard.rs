@@ -10,7 +10,7 @@ use super::Team;
 pub enum Action {
     Cancel,
     Terminate,
-    /// Makes the allocations of a cancelled statement fail.
+    /// Makes a statement's allocations fail.
     RefuseMemory,
 }
 
@@ -21,6 +21,8 @@ pub enum Reason {
     OverGuardLimit,
     KeptAfterCancel,
     GrewAfterCancel,
+    /// It asked for one block that was larger than the room.
+    WouldNotFit,
     /// Someone confirmed it on the screen.
     Asked,
 }

@@ -50,6 +50,9 @@ impl Intervention {
             Reason::GrewAfterCancel => {
                 format!("The guard {deed}, {room}: it had kept growing after its cancel")
             }
+            Reason::WouldNotFit => {
+                format!("The guard refused backend {pid} a block that would not have fitted, {room}")
+            }
             Reason::Asked => format!("A key on the screen {deed}"),
         }
     }

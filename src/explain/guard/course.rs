@@ -13,9 +13,10 @@ const ACTING_HORIZON: Duration = Duration::from_millis(100);
 const WARNING_HORIZON: Duration = Duration::from_secs(10);
 
 impl Pressure {
-    /// The room that is kept free however slow the growth is. The code that runs needs some page cache.
+    /// The room that is kept free however slow the growth is. A statement that ignores its cancel takes 4 MB to show
+    /// that, and can still fill a block of 8 MB once it is refused more. The code that runs needs page cache too.
     pub(super) fn reserve(&self) -> u64 {
-        (self.limit / 25).clamp(16 * MB, GB).min(self.limit / 8)
+        (self.limit / 25).clamp(20 * MB, GB).min(self.limit / 5)
     }
 }
 

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use self::course::Course;
 use crate::domain::{
     guard::{Attempt, Decision, Holder, Order, Outlook, Policy, Pressure, Rules},
-    records::{Action, Reason, Restraint},
+    records::{Action, Pid, Reason, Restraint},
     units::{MB, Total},
 };
 
@@ -21,6 +21,10 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const CAUGHT_AFTER: Duration = Duration::from_secs(2);
 /// A statement that checks for interrupts does not grow this much after its cancel.
 const UNHEEDING_GROWTH: u64 = 4 * MB;
+/// A large value's next form can be this many times its size.
+const NEXT_FORM: u64 = 4;
+/// Each cap takes a process to keep it.
+const MOST_CAPS: usize = 8;
 /// The pause after an alarm doubles with each that follows soon, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -78,7 +82,9 @@ impl Guard {
         let grown = in_sessions.saturating_sub(bytes_of(&calm.holders));
         let has_outgrown_others = grown >= reserve && grown > now.outside.saturating_sub(calm.outside);
         if now.outside > in_sessions.max(reserve) && !has_outgrown_others {
-            return Err(Restraint::NotTheCause);
+            // It may still be the cause, through many connections that each hold little.
+            let is_ours = now.scattered + in_sessions > now.outside;
+            return Err(if is_ours { Restraint::NothingToStop } else { Restraint::NotTheCause });
         }
         let Some(largest) = now.holders.first().filter(|_| in_sessions >= reserve) else {
             return Err(Restraint::NothingToStop);
@@ -117,6 +123,30 @@ impl Guard {
         let holder = now.holders.iter().filter(|holder| holder.restraint.is_none()).find(is_unheeding)?;
         (now.headroom <= self.course.margin(now))
             .then(|| holder.order(Action::RefuseMemory, Reason::GrewAfterCancel))
+    }
+
+    /// A statement that works on a large value copies it whole, and no signal interrupts a copy. Once the block
+    /// for one has been granted, the kill is certain. So the block has to be refused. The same goes for a statement
+    /// that has yet to heed its cancel.
+    fn caps(&self, now: &Pressure) -> Vec<(Pid, u64)> {
+        let needs_cap = |holder: &&Holder| {
+            let filled = holder.large_block.min(holder.bytes.saturating_sub(holder.kept));
+            let is_at_risk = match holder.open_attempt() {
+                Some(open) => open.action == Action::Cancel,
+                None => filled > now.headroom / NEXT_FORM,
+            };
+            is_at_risk && holder.restraint.is_none()
+        };
+        let capped = now.holders.iter().filter(needs_cap).take(MOST_CAPS).collect_vec();
+        if !self.rules.acts_near_limit
+            || capped.is_empty()
+            || self.culprits(now).err() == Some(Restraint::NotTheCause)
+        {
+            return Vec::new();
+        }
+        // Only a large block may fail, so the allowance never shrinks to nothing.
+        let allowance = now.headroom.max(now.reserve()) - now.reserve() / 2;
+        capped.iter().map(|holder| (holder.pid, allowance)).collect()
     }
 
     fn near_limit(&self, now: &Pressure) -> Option<Order> {
@@ -171,7 +201,8 @@ impl Policy for Guard {
         let alarm = if is_kill_in_sight { self.news(now) } else { None };
         let order =
             self.refuse_memory(now).or_else(|| self.over_session_limit(now)).or_else(|| self.near_limit(now));
+        let caps = self.caps(now);
         self.course.add(now);
-        Decision { is_kill_in_sight, alarm, order }
+        Decision { is_kill_in_sight, alarm, order, caps }
     }
 }

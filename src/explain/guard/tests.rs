@@ -1,5 +1,5 @@
 use super::*;
-use crate::domain::{records::Pid, units::Time};
+use crate::domain::units::Time;
 
 fn active(pid: Pid, megabytes: u64) -> Holder {
     Holder { statement: Some(Time::MIN), ..idle(pid, megabytes) }
@@ -23,6 +23,7 @@ fn reading(milliseconds: u64, outside: u64, holders: &[Holder]) -> Pressure {
         limit: 1000 * MB,
         headroom: (900 - outside) * MB - bytes_of(holders),
         outside: outside * MB,
+        scattered: 0,
         holders: holders.iter().cloned().sorted_by_key(|holder| std::cmp::Reverse(holder.bytes)).collect(),
     }
 }
@@ -116,6 +117,34 @@ fn a_parallel_statement_is_stopped_before_the_segment_that_would_not_fit() {
 }
 
 #[test]
+fn only_a_statement_whose_next_copy_might_not_fit_is_capped() {
+    let with_block = |block, held| Holder { large_block: block * MB, ..active(1, held) };
+    let exempt = Holder { restraint: Some(Restraint::Exempt), ..with_block(300, 300) };
+    for (name, outside, holder, expected) in [
+        ("a large value", 0, with_block(300, 300), Some(580)),
+        ("at the limit", 0, with_block(300, 895), Some(20)),
+        ("a small value", 0, with_block(100, 100), None),
+        ("an array that is hardly used", 0, with_block(1000, 30), None),
+        ("a sort", 0, with_block(0, 700), None),
+        (
+            "not yet stopped by its cancel",
+            0,
+            after(Action::Cancel, 59_990, 860, with_block(0, 860)),
+            Some(20),
+        ),
+        ("exempt", 0, exempt, None),
+        ("beside the real cause", 800, with_block(30, 30), None),
+    ] {
+        let readings = [reading(0, 0, &[]), reading(60_000, outside, &[holder])];
+        let caps = |acts_near_limit| {
+            decisions(Rules { acts_near_limit, ..Rules::default() }, &readings).pop().unwrap().caps
+        };
+        assert_eq!(caps(true), Vec::from_iter(expected.map(|allowed| (1, allowed * MB))), "{name}");
+        assert_eq!(caps(false), [], "{name}");
+    }
+}
+
+#[test]
 fn a_session_limit_acts_however_much_room_there_is_and_only_there() {
     let rules = Rules { session_limit: Some(500 * MB), ..Rules::default() };
     for (holders, expected) in [
@@ -143,7 +172,9 @@ fn by_default_it_warns_once_for_each_danger_and_orders_nothing() {
 #[test]
 fn it_says_why_it_would_do_nothing() {
     let by_shared_memory = Pressure { headroom: 10 * MB, ..reading(0, 5, &[active(1, 20)]) };
+    let by_connections = Pressure { headroom: 10 * MB, scattered: 830 * MB, ..reading(0, 60, &[]) };
     for (now, restraint) in [
+        (by_connections, Restraint::NothingToStop),
         (reading(0, 850, &[active(1, 30)]), Restraint::NotTheCause),
         (by_shared_memory, Restraint::NothingToStop),
     ] {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 
-use super::Collector;
+use super::{Collector, caps::Cap};
 use crate::{
     domain::{
         guard::{Attempt, Holder, Order, Outlook, Policy, Pressure},
@@ -21,8 +21,12 @@ use crate::{
 /// After a signal or a refusal, the guard looks again this soon, and ever less often as that grows older.
 const SOON: Duration = Duration::from_millis(2);
 const LOOKS_PER_AGE: u32 = 4;
-/// How often it looks while a kill is in sight, for growth that no hook sees; and always, where there are no hooks.
+/// How often it looks while a kill is in sight or a cap stands, for changes that no hook sees; and always, where
+/// there are no hooks.
 const BETWEEN_POLLS: Duration = Duration::from_millis(100);
+/// Some statements, such as an HNSW build, hold interrupts off nearly all the time. Near the limit, a gap has to be
+/// found soon.
+const BETWEEN_URGENT_TRIES: Duration = Duration::from_millis(10);
 /// Between ticks, it rests this many times as long as its last look took: if it acts, and if it only warns.
 const REST_IF_ACTING: u32 = 2;
 const REST_IF_WARNING: u32 = 50;
@@ -55,19 +59,29 @@ pub struct Guarding {
     policy: Box<dyn Policy>,
     cases: FxHashMap<Pid, Case>,
     refusals: FxHashMap<Pid, Refusal>,
+    pub(super) caps: FxHashMap<Pid, Cap>,
     /// The next look, unless a tick comes first; and the earliest that one may be.
     due: Option<Instant>,
     rested: Instant,
     /// The limit and the headroom at the last look.
-    room: (u64, u64),
+    pub(super) room: (u64, u64),
     /// It has recorded something that should not wait for the next tick.
     pub has_news: bool,
 }
 
 impl Guarding {
     pub fn new(policy: Box<dyn Policy>) -> Self {
-        let (cases, refusals) = Default::default();
-        Self { policy, cases, refusals, due: None, rested: Instant::now(), room: (0, 0), has_news: false }
+        let (cases, refusals, caps) = Default::default();
+        Self {
+            policy,
+            cases,
+            refusals,
+            caps,
+            due: None,
+            rested: Instant::now(),
+            room: (0, 0),
+            has_news: false,
+        }
     }
 
     pub fn wake(&mut self) {
@@ -81,7 +95,7 @@ impl Guarding {
     /// Whether little enough room is left that the collector must not wait for anything.
     pub fn is_hurried(&self) -> bool {
         let (limit, headroom) = self.room;
-        headroom < limit / 3 || self.cases.values().any(|case| case.ended.is_none())
+        headroom < limit / 3 || !self.caps.is_empty() || self.cases.values().any(|case| case.ended.is_none())
     }
 
     pub(super) fn attempt(&self, pid: Pid) -> Option<Attempt> {
@@ -97,18 +111,20 @@ impl Guarding {
 
     /// The abort that may follow needs memory, so it is time to see whether a ration can go.
     pub fn note_failed_allocation(&mut self) {
-        if self.cases.values().any(|case| case.ration.is_some()) {
+        if !self.caps.is_empty() || self.cases.values().any(|case| case.ration.is_some()) {
             self.wake();
         }
     }
 
     /// Returns whether the refusal has now lasted long enough to be told.
-    fn note_refusal(&mut self, pid: Pid, restraint: Restraint) -> bool {
+    fn note_refusal(&mut self, Order { pid, reason, .. }: Order, restraint: Restraint) -> bool {
         let now = Instant::now();
+        let is_urgent = restraint == Restraint::Committing && reason != Reason::OverGuardLimit;
+        let longest = if is_urgent { BETWEEN_URGENT_TRIES } else { BETWEEN_POLLS };
         let refusal =
             self.refusals.entry(pid).or_insert(Refusal { restraint, first: now, until: now, is_told: false });
         let age = now - refusal.first;
-        (refusal.restraint, refusal.until) = (restraint, now + (age / LOOKS_PER_AGE).min(BETWEEN_POLLS));
+        (refusal.restraint, refusal.until) = (restraint, now + (age / LOOKS_PER_AGE).min(longest));
         age >= LASTING_REFUSAL && !std::mem::replace(&mut refusal.is_told, true)
     }
 }
@@ -133,17 +149,19 @@ impl Collector {
         self.guard.due = None;
         self.follow_cases();
         if !self.cluster.up {
+            self.guard.caps.clear();
             return;
         }
         let pressure = self.pressure(host);
         self.guard.room = (pressure.limit, pressure.headroom);
         self.sampler.wake_after((pressure.headroom / 8).max(MB), self.options.guard.session_limit);
         let decision = self.guard.policy.decide(&pressure);
+        self.set_caps(&decision.caps, &pressure);
         decision.alarm.into_iter().for_each(|outlook| self.raise_alarm(outlook, &pressure));
         if let Some(order) = decision.order
             && let Some(holder) = pressure.holder(order.pid)
             && let Err(restraint) = self.intervene(order, holder, &pressure)
-            && self.guard.note_refusal(order.pid, restraint)
+            && self.guard.note_refusal(order, restraint)
         {
             self.notify(format!("The guard leaves backend {} alone: {}", order.pid, restraint.words()));
         }
@@ -152,7 +170,8 @@ impl Collector {
         let open = self.guard.cases.values().filter(|case| case.ended.is_none());
         let follow_ups = open.map(|case| now + pressure.at.saturating_sub(case.attempt.at) / LOOKS_PER_AGE);
         let retries = self.guard.refusals.values().map(|refusal| refusal.until).filter(|until| *until > now);
-        let needs_polls = self.options.guard.acts() && (decision.is_kill_in_sight || !self.cluster.hooked);
+        let needs_polls = self.options.guard.acts()
+            && (decision.is_kill_in_sight || !decision.caps.is_empty() || !self.cluster.hooked);
         let others = [decision.order.map(|_| now), needs_polls.then(|| now + BETWEEN_POLLS)];
         self.guard.due = follow_ups
             .chain(retries)
@@ -186,7 +205,10 @@ impl Collector {
             let largest =
                 members.iter().max_by_key(|member| member.now.counters.private()).unwrap_or(&leader);
             let largest = Child::open(largest.now.pid, largest.started, postmaster)?.pid;
-            let ration = Ration::impose(largest)
+            let ration =
+                self.guard.caps.remove(&largest).map_or_else(|| Ration::start(largest), |cap| Ok(cap.ration));
+            let ration = ration
+                .and_then(|mut ration| ration.allow(Ration::LEAST).map(|()| ration))
                 .inspect_err(|error| log::warn!("Cannot refuse {largest} memory: {error}"));
             Some(ration.map_err(|_| Restraint::NotPermitted)?)
         } else {

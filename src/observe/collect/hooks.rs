@@ -106,6 +106,7 @@ impl Collector {
     fn on_failed_allocation(&mut self, capture: &bpf::capture) {
         self.guard.note_failed_allocation();
         if let Some(state) = self.last_state(capture) {
+            self.note_refused_block(capture.header.detail, &state);
             let what = EventKind::FailedAllocation { bytes: capture.header.detail, backend: Box::new(state) };
             let event = Event { at: self.clock.at(capture.header.at), what };
             self.tick.events.extend(self.failures.add(capture, event));

@@ -1,6 +1,7 @@
 //! Watches one cluster, and turns all that it learns into the stream of ticks.
 
 mod budget;
+mod caps;
 mod census;
 mod crash;
 mod deaths;

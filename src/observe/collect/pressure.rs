@@ -57,6 +57,7 @@ impl Collector {
                 false => 0,
             },
             dynamic_shared,
+            large_block: if is_current(leader) { leader.statement.large_block } else { 0 },
             statement,
             restraint: restraint_for(backend.session.kind.as_deref(), &backend.activity)
                 .or(exempt)
@@ -96,15 +97,19 @@ impl Collector {
                 .then(|| self.holder(process, workers.map_or(&[], Vec::as_slice)))
         });
         let holders = holders.filter(|holder| holder.bytes >= least);
+        let holders = holders.sorted_by_key(|holder| (Reverse(holder.bytes), holder.pid)).collect_vec();
 
         let limit = host.killing_limit();
         let in_processes = self
             .processes
             .iter()
-            .map(|process| sum([self.own_bytes(process), process.now.counters.page_tables]));
+            .map(|process| sum([self.own_bytes(process), process.now.counters.page_tables]))
+            .total();
+        let in_holders =
+            holders.iter().map(|holder| holder.bytes.saturating_sub(holder.dynamic_shared)).total();
         let shared = self.shared.as_ref().filter(|shared| !shared.huge_pages || limit.counts_huge_pages());
         let ours = sum([
-            in_processes.total(),
+            in_processes,
             shared.map_or(0, |shared| shared.allocated),
             self.sampler.dynamic_shared().unwrap_or(0),
         ]);
@@ -113,7 +118,8 @@ impl Collector {
             limit: limit.bytes,
             headroom: limit.headroom(),
             outside: sum([limit.used, limit.swap_used]).saturating_sub(ours),
-            holders: holders.sorted_by_key(|holder| (Reverse(holder.bytes), holder.pid)).collect(),
+            scattered: in_processes.saturating_sub(in_holders),
+            holders,
         }
     }
 }

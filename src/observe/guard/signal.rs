@@ -23,7 +23,6 @@ use crate::{
 /// To these, SIGINT is an error and SIGTERM the end of that one process. To others, they can mean a crash
 /// restart, a stopped server or a disabled subscription.
 const SAFE_KINDS: [&str; 3] = [Session::CLIENT, Session::AUTOVACUUM, "walsender"];
-const CANCEL_PENDING: &str = "QueryCancelPending";
 
 /// Why a process that is known to be like this must not be signalled.
 pub fn restraint_for(kind: Option<&str>, activity: &Activity) -> Option<Restraint> {
@@ -42,9 +41,11 @@ pub fn private_bytes(pid: Pid) -> Option<u64> {
 
 /// Whether a backend has yet to act on its cancel. Any error that ends its statement clears that too.
 pub fn is_cancel_pending(attachment: &Attachment, pid: Pid) -> bool {
-    let flag =
-        Remote::open(pid).and_then(|mut memory| memory.int(attachment.server().address(CANCEL_PENDING)));
-    flag.is_ok_and(|flag| flag != 0)
+    // During a long system call the signal waits in the kernel, and the backend's flag is not set yet.
+    let status = Process::new(pid as i32).and_then(|process| process.status());
+    let is_undelivered = status.is_ok_and(|status| status.shdpnd >> (Signal::INT.as_raw() - 1) & 1 == 1);
+    let flag = attachment.server().address("QueryCancelPending");
+    is_undelivered || Remote::open(pid).and_then(|mut memory| memory.int(flag)).is_ok_and(|flag| flag != 0)
 }
 
 /// What must still be so when the signal is sent.
@@ -96,19 +97,21 @@ impl Child {
                 private_bytes(self.pid).is_some_and(|private| private >= bytes / 4 * 3)
             }
         };
+        let is_cancelled = action == Action::Terminate
+            && status.activity.is_active()
+            && is_cancel_pending(attachment, self.pid);
         // A backend holds interrupts off throughout its commit, and so while it waits for a synchronous standby.
         // That wait looks at the signals itself, and would report a commit that the standby may not have.
         memory.refresh();
         let mut is_set =
             |variable| memory.int(server.address(variable)).map(|value| value != 0).map_err(unreadable);
-        let is_cancelled = status.activity.is_active() && is_set(CANCEL_PENDING)?;
         match action {
             _ if !is_as_expected => Err(Restraint::MovedOn),
             _ if is_set("InterruptHoldoffCount")? || is_set("CritSectionCount")? => {
                 Err(Restraint::Committing)
             }
             // It would wait for the same check for interrupts, and then cost the session too.
-            Action::Terminate if is_cancelled => Err(Restraint::BeingStopped),
+            _ if is_cancelled => Err(Restraint::BeingStopped),
             _ => Ok(()),
         }
     }

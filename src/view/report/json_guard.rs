@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::json::{last_state, with_fields};
 use crate::{
-    domain::records::{Action, Alarm, Event, EventKind, Intervention, Team},
+    domain::records::{Action, Alarm, Event, EventKind, Intervention, Reason, Team},
     view::present::events::Item,
 };
 
@@ -44,12 +44,14 @@ pub fn intervention(intervention: &Intervention) -> Value {
     with_fields(team(&intervention.team), fields)
 }
 
-/// One for each signal, with what came of it.
+/// One for each signal or refused block, with what came of it.
 pub(super) fn interventions(events: &[Event]) -> Value {
     let signals = events.iter().enumerate().filter_map(|(at, event)| {
         let EventKind::Intervention(signal) = &event.what else { return None };
-        let (pid, mut was_refused, mut freed) = (signal.team.state.pid, false, None);
-        for later in &events[at + 1..] {
+        let (pid, mut was_refused, mut freed) =
+            (signal.team.state.pid, signal.action == Action::RefuseMemory, None);
+        let sequel = if was_refused { &[] } else { &events[at + 1..] };
+        for later in sequel {
             match &later.what {
                 EventKind::Freed { pid: other, bytes } if *other == pid => freed = Some(*bytes),
                 EventKind::Intervention(next) if next.team.state.pid == pid => match next.action {
@@ -68,7 +70,7 @@ pub(super) fn interventions(events: &[Event]) -> Value {
             "memory_refused": was_refused,
             "freed_bytes": freed,
         });
-        (signal.action != Action::RefuseMemory).then(|| with_fields(intervention(signal), fields))
+        (signal.reason != Reason::GrewAfterCancel).then(|| with_fields(intervention(signal), fields))
     });
     signals.collect()
 }

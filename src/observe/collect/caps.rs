@@ -1,0 +1,67 @@
+//! Keeps the guard's caps, under which a backend is refused a block that would not fit, and records each refusal.
+
+use super::{Collector, crash::shorten};
+use crate::{
+    domain::{
+        guard::Pressure,
+        records::{Action, EventKind, Intervention, LastState, Pid, Reason, Team},
+    },
+    observe::guard::{Child, Expected, Ration},
+};
+
+pub(super) struct Cap {
+    pub ration: Ration,
+    allowance: u64,
+    /// malloc tries several calls for one block, and each fails.
+    has_refused: bool,
+}
+
+impl Collector {
+    /// Returns nothing for a backend that must be left alone.
+    fn start_cap(&self, pid: Pid, pressure: &Pressure) -> Option<Cap> {
+        let attachment = &self.run.as_ref()?.attachment;
+        let backend = Child::open(pid, self.processes.get(pid)?.started, attachment.postmaster.pid).ok()?;
+        let expected = Expected::Statement(pressure.holder(pid)?.statement);
+        backend.check(attachment, Action::RefuseMemory, expected).ok()?;
+        let ration =
+            Ration::start(pid).inspect_err(|error| log::warn!("Cannot refuse {pid} memory: {error}"));
+        Some(Cap { ration: ration.ok()?, allowance: 0, has_refused: false })
+    }
+
+    /// Sets or renews these caps, and lifts the others.
+    pub(super) fn set_caps(&mut self, wanted: &[(Pid, u64)], pressure: &Pressure) {
+        let is_wanted = |pid: &Pid| wanted.iter().any(|(wanted, _)| wanted == pid);
+        if !self.guard.caps.keys().all(is_wanted) {
+            // A refusal may be what ended the statement.
+            self.handle_kernel_events();
+            self.guard.caps.retain(|pid, _| is_wanted(pid));
+        }
+        for &(pid, allowance) in wanted {
+            if let Some(mut cap) = self.guard.caps.remove(&pid).or_else(|| self.start_cap(pid, pressure))
+                && cap.ration.allow(allowance).is_ok()
+            {
+                self.guard.caps.insert(pid, Cap { allowance, ..cap });
+            }
+        }
+    }
+
+    /// Records a failed request for `asked` bytes as the guard's doing, if a cap accounts for it.
+    pub(super) fn note_refused_block(&mut self, asked: u64, state: &LastState) {
+        let Some(cap) = self.guard.caps.get_mut(&state.pid) else { return };
+        if asked < cap.allowance / 2 || std::mem::replace(&mut cap.has_refused, true) {
+            return;
+        }
+        let ((limit, headroom), mut state) = (self.guard.room, state.clone());
+        shorten(&mut state);
+        let team = Team { bytes: state.counters.private(), state, workers: 0, dynamic_shared: 0 };
+        let (action, reason) = (Action::RefuseMemory, Reason::WouldNotFit);
+        self.announce(EventKind::Intervention(Box::new(Intervention {
+            action,
+            reason,
+            team,
+            limit,
+            headroom,
+        })));
+        self.guard.has_news = true;
+    }
+}
