@@ -2,6 +2,7 @@
 -- -v fix=4MB lowers maintenance_work_mem to that.
 -- cause: vacuum
 -- until: 16
+-- no runaway: it takes too little
 \set ON_ERROR_STOP on
 \set QUIET on
 CREATE UNLOGGED TABLE jobs (id int) WITH (autovacuum_enabled = off);
