@@ -26,7 +26,7 @@ use crate::{
     observe::{
         calls::{TraceOptions, trial},
         collect::Options,
-        guard::ration,
+        guard::keeper,
         kernel::CounterSet,
         target::Target,
     },
@@ -131,8 +131,8 @@ pub enum Command {
         #[arg(long)]
         seccomp: bool,
     },
-    #[command(name = ration::COMMAND, hide = true)]
-    KeepRation { pid: Pid },
+    #[command(name = keeper::COMMAND, hide = true)]
+    KeepRations { postmaster: Pid },
 }
 
 #[derive(Args, Default)]

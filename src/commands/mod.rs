@@ -30,7 +30,7 @@ use crate::{
     observe::{
         calls::trial,
         collect::{Collector, Options},
-        guard::ration,
+        guard::keeper,
         kernel::privileges,
         target::Target,
     },
@@ -64,7 +64,7 @@ pub fn run(cli: Cli) -> Result<()> {
         Some(Command::Demo { duration }) => demo::run(duration),
         Some(Command::Manual { directory }) => manual(&directory),
         Some(Command::ProbeTrial { seccomp }) => trial::child(seccomp),
-        Some(Command::KeepRation { pid }) => ration::keep(pid),
+        Some(Command::KeepRations { postmaster }) => keeper::keep(postmaster),
     }
 }
 

@@ -241,8 +241,10 @@ fn a_limit_on_memory_is_lifted_whatever_is_killed() {
         wait_for("the limit", || ((data_limit(pid) != "unlimited") == is_limited).then_some(()))
     };
     for kills_keeper in [false, true] {
-        let mut keeper = Guard::spawn(pgmemtrace(["keep-ration", &pid.to_string()]).stdin(Stdio::piped()));
-        keeper.0.stdin.as_ref().unwrap().write_all(&MB.to_ne_bytes()).unwrap();
+        let mut keeper =
+            Guard::spawn(pgmemtrace(["keep-rations", &cluster.pid.to_string()]).stdin(Stdio::piped()));
+        let request = u128::from(pid) << 64 | u128::from(MB);
+        keeper.0.stdin.as_ref().unwrap().write_all(&request.to_ne_bytes()).unwrap();
         wait_until_limited(true);
         assert!(session.attempt(large).unwrap_err().contains("out of memory"));
         // As systemd does to what is left of a service. The keeper's input closes when pgmemtrace dies.

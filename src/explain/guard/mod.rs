@@ -23,8 +23,6 @@ const CAUGHT_AFTER: Duration = Duration::from_secs(2);
 const UNHEEDING_GROWTH: u64 = 4 * MB;
 /// A large value's next form can be this many times its size.
 const NEXT_FORM: u64 = 4;
-/// Each cap takes a process to keep it.
-const MOST_CAPS: usize = 8;
 /// The pause after an alarm doubles with each that follows soon, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -137,7 +135,7 @@ impl Guard {
             };
             is_at_risk && holder.restraint.is_none()
         };
-        let capped = now.holders.iter().filter(needs_cap).take(MOST_CAPS).collect_vec();
+        let capped = now.holders.iter().filter(needs_cap).collect_vec();
         if !self.rules.acts_near_limit
             || capped.is_empty()
             || self.culprits(now).err() == Some(Restraint::NotTheCause)

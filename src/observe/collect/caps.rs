@@ -6,7 +6,7 @@ use crate::{
         guard::Pressure,
         records::{Action, EventKind, Intervention, LastState, Pid, Reason, Team},
     },
-    observe::guard::{Child, Expected, Ration},
+    observe::guard::{Child, Expected, Keeper, Ration},
 };
 
 pub(super) struct Cap {
@@ -17,15 +17,27 @@ pub(super) struct Cap {
 }
 
 impl Collector {
+    /// Starts a keeper for a postmaster that has none, and has it lift what a killed one may have left.
+    pub(super) fn start_keeper(&mut self) {
+        let postmaster = self.run.as_ref().map(|run| run.attachment.postmaster.pid);
+        let kept = self.guard.keeper.as_ref().map(|keeper| keeper.postmaster);
+        let Some(postmaster) = postmaster.filter(|pid| kept != Some(*pid)) else { return };
+        match Keeper::start(postmaster) {
+            Ok(keeper) => {
+                self.processes.iter().for_each(|process| keeper.lift_if_left(process.now.pid));
+                self.guard.keeper = Some(keeper);
+            }
+            Err(error) => log::warn!("The guard cannot refuse a backend memory: {error}"),
+        }
+    }
+
     /// Returns nothing for a backend that must be left alone.
     fn start_cap(&self, pid: Pid, pressure: &Pressure) -> Option<Cap> {
         let attachment = &self.run.as_ref()?.attachment;
         let backend = Child::open(pid, self.processes.get(pid)?.started, attachment.postmaster.pid).ok()?;
         let expected = Expected::Statement(pressure.holder(pid)?.statement);
         backend.check(attachment, Action::RefuseMemory, expected).ok()?;
-        let ration =
-            Ration::start(pid).inspect_err(|error| log::warn!("Cannot refuse {pid} memory: {error}"));
-        Some(Cap { ration: ration.ok()?, allowance: 0, has_refused: false })
+        Some(Cap { ration: self.guard.keeper.as_ref()?.ration(pid), allowance: 0, has_refused: false })
     }
 
     /// Sets or renews these caps, and lifts the others.
@@ -37,7 +49,7 @@ impl Collector {
             self.guard.caps.retain(|pid, _| is_wanted(pid));
         }
         for &(pid, allowance) in wanted {
-            if let Some(mut cap) = self.guard.caps.remove(&pid).or_else(|| self.start_cap(pid, pressure))
+            if let Some(cap) = self.guard.caps.remove(&pid).or_else(|| self.start_cap(pid, pressure))
                 && cap.ration.allow(allowance).is_ok()
             {
                 self.guard.caps.insert(pid, Cap { allowance, ..cap });

@@ -1,6 +1,9 @@
 //! Runs the guard, at each tick and when growth wakes it: asks the policy, carries out its order, and follows up.
 
-use std::time::{Duration, Instant};
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
@@ -13,7 +16,7 @@ use crate::{
         units::{MB, Time},
     },
     observe::{
-        guard::{Child, Expected, Ration, is_cancel_pending, private_bytes},
+        guard::{Child, Expected, Keeper, Ration, is_cancel_pending, private_bytes},
         kernel::cpu_time,
     },
 };
@@ -59,6 +62,7 @@ pub struct Guarding {
     policy: Box<dyn Policy>,
     cases: FxHashMap<Pid, Case>,
     refusals: FxHashMap<Pid, Refusal>,
+    pub(super) keeper: Option<Rc<Keeper>>,
     pub(super) caps: FxHashMap<Pid, Cap>,
     /// The next look, unless a tick comes first; and the earliest that one may be.
     due: Option<Instant>,
@@ -71,11 +75,12 @@ pub struct Guarding {
 
 impl Guarding {
     pub fn new(policy: Box<dyn Policy>) -> Self {
-        let (cases, refusals, caps) = Default::default();
+        let (cases, refusals, keeper, caps) = Default::default();
         Self {
             policy,
             cases,
             refusals,
+            keeper,
             caps,
             due: None,
             rested: Instant::now(),
@@ -152,6 +157,9 @@ impl Collector {
             self.guard.caps.clear();
             return;
         }
+        if self.options.guard.acts() {
+            self.start_keeper();
+        }
         let pressure = self.pressure(host);
         self.guard.room = (pressure.limit, pressure.headroom);
         self.sampler.wake_after((pressure.headroom / 8).max(MB), self.options.guard.session_limit);
@@ -205,12 +213,11 @@ impl Collector {
             let largest =
                 members.iter().max_by_key(|member| member.now.counters.private()).unwrap_or(&leader);
             let largest = Child::open(largest.now.pid, largest.started, postmaster)?.pid;
+            let keeper = self.guard.keeper.clone().ok_or(Restraint::NotPermitted)?;
             let ration =
-                self.guard.caps.remove(&largest).map_or_else(|| Ration::start(largest), |cap| Ok(cap.ration));
-            let ration = ration
-                .and_then(|mut ration| ration.allow(Ration::LEAST).map(|()| ration))
-                .inspect_err(|error| log::warn!("Cannot refuse {largest} memory: {error}"));
-            Some(ration.map_err(|_| Restraint::NotPermitted)?)
+                self.guard.caps.remove(&largest).map_or_else(|| keeper.ration(largest), |cap| cap.ration);
+            ration.allow(Ration::LEAST).map_err(|_| Restraint::NotPermitted)?;
+            Some(ration)
         } else {
             backend.signal(action)?;
             None
@@ -279,14 +286,5 @@ impl Collector {
         }
         self.guard.wake();
         self.guard.has_news = true;
-    }
-
-    /// Lifts any limit that an earlier run of the guard was killed too thoroughly to lift.
-    pub(super) fn lift_old_rations(&self) {
-        for process in self.processes.iter() {
-            if let Err(error) = Ration::lift_if_left(process.now.pid) {
-                log::warn!("Cannot lift the limit on the memory of backend {}: {error}", process.now.pid);
-            }
-        }
     }
 }

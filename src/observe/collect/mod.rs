@@ -239,7 +239,6 @@ impl Collector {
         let began = Instant::now();
         self.handle_kernel_events();
         let lost_events = self.sampler.lost_events();
-        let is_first = self.surveyed.is_none();
         let survey_is_due = self.surveyed.is_none_or(|at| at.elapsed() >= BETWEEN_SURVEYS);
         if survey_is_due {
             self.surveyed = Some(began);
@@ -270,9 +269,6 @@ impl Collector {
         }
         if kind == TickKind::Usual {
             self.consult_guard(&host);
-        }
-        if is_first && self.options.guard.acts() {
-            self.lift_old_rations();
         }
         self.hardware_watch.update(&mut self.processes, self.clock.now());
         let patience = match kind {

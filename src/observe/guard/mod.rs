@@ -1,9 +1,10 @@
-//! The only code that acts on a backend: signals, and as a last resort a limit on its allocations.
+//! The only code that acts on a backend: signals, and limits on its allocations.
 
-pub mod ration;
+pub mod keeper;
+mod ration;
 mod signal;
 
 pub use self::{
-    ration::Ration,
+    ration::{Keeper, Ration},
     signal::{Child, Expected, is_cancel_pending, private_bytes, restraint_for},
 };
