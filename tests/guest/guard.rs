@@ -88,7 +88,7 @@ fn a_kill_in_sight_is_logged_before_it_comes() {
 #[test]
 fn no_limit_on_memory_outlasts_a_guard_that_is_killed() {
     let cluster = Cgroup::new("guard-killed", 200).cluster(&[]);
-    let unheeding = "for (char *block; (block = malloc(1 << 20));) memset(block, 1, 1 << 20);
+    let unheeding = "for (char *block; (block = malloc(1 << 20)); usleep(20000)) memset(block, 1, 1 << 20);
         for (;;) sleep(1);";
     cluster.c_function("grow_and_hang", "", unheeding);
     let (recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
@@ -104,7 +104,7 @@ fn no_limit_on_memory_outlasts_a_guard_that_is_killed() {
 fn a_cancel_that_waits_in_the_kernel_does_not_cost_the_session() {
     let cluster = Cgroup::new("guard-blocked", 200).cluster(&[]);
     let unheeding = r#"int sigblock(int), sigsetmask(int), mask = sigblock(2);
-        for (char *block; (block = malloc(1 << 20));) memset(block, 1, 1 << 20);
+        for (char *block; (block = malloc(1 << 20)); usleep(20000)) memset(block, 1, 1 << 20);
         sigsetmask(mask);
         elog(ERROR, "refused");"#;
     cluster.c_function("grow_with_signals_blocked", "", unheeding);

@@ -4,6 +4,7 @@ use std::{
     collections::hash_map::Entry,
     io,
     os::fd::AsFd,
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
@@ -120,6 +121,8 @@ pub fn keep(postmaster: Pid) -> Result<()> {
     runtime()?.block_on(async { signal(SignalKind::terminate()).map(drop) })?;
     let Ok(postmaster) = Process::new(postmaster as i32) else { return Ok(()) };
     let status = postmaster.status()?;
+    // Before Linux 6.4 this is read from /proc/self/auxv, which closes once the user changes.
+    LazyLock::force(&PAGE_SIZE);
     // A backend's own user may change its limits, where root would need CAP_SYS_RESOURCE.
     if setgid(Gid::from_raw(status.rgid)).and_then(|()| setuid(Uid::from_raw(status.ruid))).is_err() {
         log::warn!("The guard needs CAP_SETUID and CAP_SETGID to stop a statement that ignores its cancel.");
