@@ -19,6 +19,13 @@ pub struct Recorder {
     name: Option<String>,
 }
 
+fn log_for(cluster: Option<&str>, line: &str) {
+    match cluster {
+        Some(name) => log::info!("{name}: {line}"),
+        None => log::info!("{line}"),
+    }
+}
+
 impl Recorder {
     pub fn new(live: Live, first: &Tick, metrics: Option<Metrics>, name: Option<String>) -> Self {
         let recorder = Self { live, metrics, name };
@@ -34,10 +41,7 @@ impl Recorder {
     }
 
     fn log(&self, line: &str) {
-        match &self.name {
-            Some(name) => log::info!("{name}: {line}"),
-            None => log::info!("{line}"),
-        }
+        log_for(self.name.as_deref(), line);
     }
 
     fn take(&self, tick: &Tick, is_news: impl Fn(&EventKind) -> bool) {
@@ -75,6 +79,6 @@ impl Recorder {
             () = stop => Ok(()),
         };
         self.metrics.iter().for_each(|metrics| metrics.forget(self.label()));
-        outcome.and(self.live.finish().await)
+        outcome.and(self.live.finish(|alert| log_for(self.name.as_deref(), &alert.line)).await)
     }
 }

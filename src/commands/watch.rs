@@ -88,12 +88,12 @@ pub fn run(
         let until = duration.and_then(|duration| Instant::now().checked_add(duration));
         if io::stdout().is_terminal() {
             let shown = tui::watch(&mut live, until).await;
-            return shown.and(live.finish().await);
+            return shown.and(live.finish(|_| ()).await);
         }
         let stop = interrupts.next_or_until(until);
         let outlet = Outlet::stream(io::stdout())?;
         let printed = print_ticks(&mut live, first, &outlet, stop).await;
-        live.finish().await.and(printed)?;
+        live.finish(|_| ()).await.and(printed)?;
         outlet.finish(READER_PATIENCE).context("cannot finish standard output")
     })
 }

@@ -17,6 +17,10 @@ const RUNAWAYS: [Culprit; 8] = [
     Culprit::PreparedStatements,
 ];
 
+/// C that grows until it is refused memory, and never checks for interrupts.
+const UNHEEDING: &str =
+    "for (char *block; (block = malloc(1 << 20)); usleep(20000)) memset(block, 1, 1 << 20);";
+
 fn has_data_limit(pid: u32) -> bool {
     let limits = fs::read_to_string(format!("/proc/{pid}/limits")).unwrap_or_default();
     limits.lines().any(|line| line.starts_with("Max data size") && line.matches("unlimited").count() < 2)
@@ -40,7 +44,9 @@ fn check(case: &Case) {
     let is_of_runaway = |done: &Value| actors.sessions.iter().any(|session| done["pid"] == session.pid);
     assert!(!done.is_empty() && done.iter().all(is_of_runaway), "{context}");
     let has_warned = report.list("events").iter().any(|event| event["kind"] == "kill_in_sight");
-    assert!(has_warned || done[0]["reason"] == "would_not_fit", "{context}");
+    // One copy of a large value can come from nowhere near the limit.
+    let is_sudden = case.culprit == Culprit::LargeValue && done[0]["reason"] == "would_not_fit";
+    assert!(has_warned || is_sudden, "{context}");
     assert!(case.culprit != Culprit::Cast || done[0]["memory_refused"] == true, "{context}");
     wait_for("every limit to be lifted", || {
         (!children(cluster.pid).into_iter().any(has_data_limit)).then_some(())
@@ -88,12 +94,11 @@ fn a_kill_in_sight_is_logged_before_it_comes() {
 #[test]
 fn no_limit_on_memory_outlasts_a_guard_that_is_killed() {
     let cluster = Cgroup::new("guard-killed", 200).cluster(&[]);
-    let unheeding = "for (char *block; (block = malloc(1 << 20)); usleep(20000)) memset(block, 1, 1 << 20);
-        for (;;) sleep(1);";
-    cluster.c_function("grow_and_hang", "", unheeding);
-    let (recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
+    cluster.c_function("grow_and_hang", "", &format!("{UNHEEDING} for (;;) sleep(1);"));
+    let (mut recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
     Report::clear();
     session.send("SELECT grow_and_hang()");
+    recorder.running.wait_for_line("was refused");
     wait_for("the limit", || has_data_limit(session.pid).then_some(()));
     kill(recorder.running.pid(), Signal::SIGKILL);
     wait_for("its end", || (!has_data_limit(session.pid)).then_some(()));
@@ -103,11 +108,10 @@ fn no_limit_on_memory_outlasts_a_guard_that_is_killed() {
 #[test]
 fn a_cancel_that_waits_in_the_kernel_does_not_cost_the_session() {
     let cluster = Cgroup::new("guard-blocked", 200).cluster(&[]);
-    let unheeding = r#"int sigblock(int), sigsetmask(int), mask = sigblock(2);
-        for (char *block; (block = malloc(1 << 20)); usleep(20000)) memset(block, 1, 1 << 20);
-        sigsetmask(mask);
-        elog(ERROR, "refused");"#;
-    cluster.c_function("grow_with_signals_blocked", "", unheeding);
+    let body = format!(
+        r#"int sigblock(int), sigsetmask(int), mask = sigblock(2); {UNHEEDING} sigsetmask(mask); elog(ERROR, "refused");"#
+    );
+    cluster.c_function("grow_with_signals_blocked", "", &body);
     let (recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
     assert!(session.attempt("SELECT grow_with_signals_blocked()").unwrap_err().contains("refused"));
     let done = &recorder.finish()["interventions"][0];

@@ -297,6 +297,18 @@ fn a_new_warning_is_logged_and_a_command_that_hangs_holds_nothing_up() {
 }
 
 #[test]
+fn an_alert_from_the_last_moment_of_a_recording_is_logged() {
+    let cluster = Cluster::start(&[]);
+    let confine = "extern int setrlimit(int, void *); long most[2] = { 100 << 20, -1 }; setrlimit(2, most);";
+    cluster.c_function("confine", "", confine);
+    let (mut recorder, mut session) = (cluster.record(&["--interval", "1min"]), cluster.session());
+    session.sql("SELECT confine()");
+    assert!(session.attempt("SELECT repeat('x', 200000000)").unwrap_err().contains("out of memory"));
+    kill(recorder.running.pid(), Signal::SIGINT);
+    assert!(recorder.running.wait_for_line("was refused").contains(&session.pid.to_string()));
+}
+
+#[test]
 fn a_guard_that_could_not_work_is_refused() {
     let cluster = Cluster::start(&[]);
     for size in ["100", "5MB"] {

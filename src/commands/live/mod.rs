@@ -135,17 +135,19 @@ impl Live {
         Ok(())
     }
 
-    async fn take_last_ticks(&mut self) -> Result<()> {
+    async fn take_last_ticks(&mut self, tell: impl Fn(&Alert)) -> Result<()> {
         self.feed.stop();
         while let Some(tick) = self.feed.next().await? {
             self.take(&tick)?;
+            self.latest_alerts.iter().for_each(&tell);
         }
         Ok(())
     }
 
-    /// Takes a last tick and closes the recording, which it does whatever else has failed.
-    pub async fn finish(mut self) -> Result<()> {
-        let last = timeout(LONGEST_WAIT, self.take_last_ticks()).await.context("the collector is blocked");
+    /// Takes a last tick, whose alerts go to `tell`. Then it closes the recording, whatever else has failed.
+    pub async fn finish(mut self, tell: impl Fn(&Alert)) -> Result<()> {
+        let last =
+            timeout(LONGEST_WAIT, self.take_last_ticks(tell)).await.context("the collector is blocked");
         let Self { model, output, saves, on_alert, .. } = self;
         let closed =
             spawn_blocking(move || output.map_or(Ok(()), |output| output.finish(&model.state))).await?;

@@ -1,6 +1,6 @@
 //! Keeps the guard's caps, under which a backend is refused a block that would not fit, and records each refusal.
 
-use super::{Collector, crash::shorten};
+use super::Collector;
 use crate::{
     domain::{
         guard::Pressure,
@@ -63,17 +63,11 @@ impl Collector {
         if asked < cap.allowance / 2 || std::mem::replace(&mut cap.has_refused, true) {
             return;
         }
-        let ((limit, headroom), mut state) = (self.guard.room, state.clone());
-        shorten(&mut state);
-        let team = Team { bytes: state.counters.private(), state, workers: 0, dynamic_shared: 0 };
-        let (action, reason) = (Action::RefuseMemory, Reason::WouldNotFit);
-        self.announce(EventKind::Intervention(Box::new(Intervention {
-            action,
-            reason,
-            team,
-            limit,
-            headroom,
-        })));
-        self.guard.has_news = true;
+        let (limit, headroom) = self.guard.room;
+        let team =
+            Team { state: state.clone(), bytes: state.counters.private(), workers: 0, dynamic_shared: 0 };
+        let done =
+            Intervention { action: Action::RefuseMemory, reason: Reason::WouldNotFit, team, limit, headroom };
+        self.announce_at_once(EventKind::Intervention(Box::new(done)));
     }
 }

@@ -157,9 +157,6 @@ impl Collector {
             self.guard.caps.clear();
             return;
         }
-        if self.options.guard.acts() {
-            self.start_keeper();
-        }
         let pressure = self.pressure(host);
         self.guard.room = (pressure.limit, pressure.headroom);
         self.sampler.wake_after((pressure.headroom / 8).max(MB), self.options.guard.session_limit);
@@ -192,7 +189,13 @@ impl Collector {
         let culprit = culprit.and_then(|pid| pressure.holder(pid)).map(|holder| self.team(holder));
         let (limit, headroom, is_guarded) =
             (pressure.limit, pressure.headroom, self.options.guard.acts_near_limit);
-        self.announce(EventKind::Alarm(Box::new(Alarm { limit, headroom, culprit, plan, is_guarded })));
+        let alarm = Alarm { limit, headroom, culprit, plan, is_guarded };
+        self.announce_at_once(EventKind::Alarm(Box::new(alarm)));
+    }
+
+    /// Records an event, and brings the next tick forward so that it is told without delay.
+    pub(super) fn announce_at_once(&mut self, what: EventKind) {
+        self.announce(what);
         self.guard.has_news = true;
     }
 
@@ -229,14 +232,8 @@ impl Collector {
         self.guard.refusals.remove(&pid);
         let session_limit = self.options.guard.session_limit.filter(|_| reason == Reason::OverGuardLimit);
         let limit = session_limit.unwrap_or(pressure.limit);
-        self.announce(EventKind::Intervention(Box::new(Intervention {
-            action,
-            reason,
-            team,
-            limit,
-            headroom,
-        })));
-        self.guard.has_news = true;
+        let done = Intervention { action, reason, team, limit, headroom };
+        self.announce_at_once(EventKind::Intervention(Box::new(done)));
         Ok(())
     }
 

@@ -268,6 +268,9 @@ impl Collector {
             self.deaths.note_surroundings(Surroundings::new(&host, shared, &run.cgroups));
         }
         if kind == TickKind::Usual {
+            if self.options.guard.acts() && self.cluster.up {
+                self.start_keeper();
+            }
             self.consult_guard(&host);
         }
         self.hardware_watch.update(&mut self.processes, self.clock.now());

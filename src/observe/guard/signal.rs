@@ -2,7 +2,6 @@
 
 use std::os::fd::OwnedFd;
 
-use procfs::process::Process;
 use rustix::{
     io::Errno,
     process::{self, PidfdFlags, Signal},
@@ -16,7 +15,7 @@ use crate::{
     observe::{
         inspect::Attachment,
         postgres::Status,
-        process::{Fault, Memory, Remote, read_stat},
+        process::{Fault, Memory, Remote, read_stat, read_status},
     },
 };
 
@@ -35,15 +34,15 @@ pub fn restraint_for(kind: Option<&str>, activity: &Activity) -> Option<Restrain
 
 /// As it is at this instant.
 pub fn private_bytes(pid: Pid) -> Option<u64> {
-    let status = Process::new(pid as i32).ok()?.status().ok()?;
+    let status = read_status(pid)?;
     Some((status.rssanon? + status.vmswap?) * KB)
 }
 
 /// Whether a backend has yet to act on its cancel. Any error that ends its statement clears that too.
 pub fn is_cancel_pending(attachment: &Attachment, pid: Pid) -> bool {
     // During a long system call the signal waits in the kernel, and the backend's flag is not set yet.
-    let status = Process::new(pid as i32).and_then(|process| process.status());
-    let is_undelivered = status.is_ok_and(|status| status.shdpnd >> (Signal::INT.as_raw() - 1) & 1 == 1);
+    let is_undelivered =
+        read_status(pid).is_some_and(|status| status.shdpnd >> (Signal::INT.as_raw() - 1) & 1 == 1);
     let flag = attachment.server().address("QueryCancelPending");
     is_undelivered || Remote::open(pid).and_then(|mut memory| memory.int(flag)).is_ok_and(|flag| flag != 0)
 }

@@ -11,7 +11,7 @@ mod symbols;
 
 use std::path::PathBuf;
 
-use procfs::process::{Process, Stat};
+use procfs::process::{Process, Stat, Status};
 
 #[cfg(test)]
 pub use self::memory::fake;
@@ -29,6 +29,10 @@ use crate::domain::records::Pid;
 
 pub fn read_stat(pid: Pid) -> Option<Stat> {
     Process::new(pid as i32).and_then(|process| process.stat()).ok()
+}
+
+pub fn read_status(pid: Pid) -> Option<Status> {
+    Process::new(pid as i32).and_then(|process| process.status()).ok()
 }
 
 pub fn proc_path(pid: Pid, entry: &str) -> PathBuf {

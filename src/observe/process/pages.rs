@@ -9,10 +9,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use procfs::process::Process;
 use rustc_hash::FxHashMap;
 
-use super::{Fault, Maps, proc_path};
+use super::{Fault, Maps, proc_path, read_status};
 use crate::domain::records::Pid;
 
 pub static PAGE_SIZE: LazyLock<u64> = LazyLock::new(procfs::page_size);
@@ -68,44 +67,56 @@ impl Page {
 
 type Chunk = Box<[Page; CHUNK_PAGES as usize]>;
 
-pub(super) struct PageMap {
+/// /proc/PID/pagemap.
+struct MapFile {
     pid: Pid,
     file: File,
+    /// The process has been seen with something in swap.
+    has_swap: bool,
+}
+
+impl MapFile {
+    fn open(pid: Pid) -> Result<Self, Fault> {
+        let file = File::open(proc_path(pid, "pagemap")).map_err(|_| Fault::Gone)?;
+        Ok(Self { pid, file, has_swap: false })
+    }
+
+    fn read_chunk(&mut self, chunk: u64) -> Result<Chunk, Fault> {
+        let mut entries = [[0; 8]; CHUNK_PAGES as usize];
+        // Past the end of the address space, and once the process is gone, there is nothing to read.
+        (self.file.read_exact_at(entries.as_flattened_mut(), chunk * CHUNK_PAGES * 8))
+            .map_err(|_| Fault::Torn("a pointer is within the address space"))?;
+        let zero_frame = *ZERO_FRAME;
+        let mut pages = entries.map(|entry| Page::classify(u64::from_ne_bytes(entry), zero_frame));
+        // The map also shows a page as swapped while the kernel moves it, as in compaction or NUMA balancing.
+        // A read of such a page just waits for the move to end.
+        if !self.has_swap && pages.contains(&Page::Swapped) {
+            self.has_swap = read_status(self.pid).is_none_or(|status| status.vmswap != Some(0));
+            if !self.has_swap {
+                pages = pages.map(|page| if page == Page::Swapped { Page::Own } else { page });
+            }
+        }
+        Ok(Box::new(pages))
+    }
+}
+
+pub(super) struct PageMap {
+    file: MapFile,
     chunks: FxHashMap<u64, Chunk>,
     /// When the cache was last emptied. No chunk in it is older.
     emptied: Instant,
 }
 
-fn has_no_swap(pid: Pid) -> bool {
-    Process::new(pid as i32).and_then(|process| process.status()).is_ok_and(|status| status.vmswap == Some(0))
-}
-
-fn read_chunk(pid: Pid, file: &File, chunk: u64) -> Result<Chunk, Fault> {
-    let mut entries = [[0; 8]; CHUNK_PAGES as usize];
-    // Past the end of the address space, and once the process is gone, there is nothing to read.
-    file.read_exact_at(entries.as_flattened_mut(), chunk * CHUNK_PAGES * 8)
-        .map_err(|_| Fault::Torn("a pointer is within the address space"))?;
-    let zero_frame = *ZERO_FRAME;
-    let mut pages = entries.map(|entry| Page::classify(u64::from_ne_bytes(entry), zero_frame));
-    // The map also shows a page as swapped while the kernel moves it, as in compaction or NUMA balancing.
-    // A read of such a page just waits for the move to end.
-    if pages.contains(&Page::Swapped) && has_no_swap(pid) {
-        pages = pages.map(|page| if page == Page::Swapped { Page::Own } else { page });
-    }
-    Ok(Box::new(pages))
-}
-
 impl PageMap {
     pub fn open(pid: Pid) -> Result<Self, Fault> {
-        let file = File::open(proc_path(pid, "pagemap")).map_err(|_| Fault::Gone)?;
-        Ok(Self { pid, file, chunks: FxHashMap::default(), emptied: Instant::now() })
+        Ok(Self { file: MapFile::open(pid)?, chunks: FxHashMap::default(), emptied: Instant::now() })
     }
 
     pub fn page(&mut self, address: u64) -> Result<Page, Fault> {
         let number = address / *PAGE_SIZE;
         let chunk = match self.chunks.entry(number / CHUNK_PAGES) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => place.insert(read_chunk(self.pid, &self.file, number / CHUNK_PAGES)?),
+            Entry::Vacant(place) => place.insert(self.file.read_chunk(number / CHUNK_PAGES)?),
         };
         Ok(chunk[(number % CHUNK_PAGES) as usize])
     }
@@ -162,7 +173,7 @@ pub struct PrivatePages {
 
 impl PrivatePages {
     pub fn take(pid: Pid, maps: &Maps) -> Result<Self, Fault> {
-        let pagemap = PageMap::open(pid)?;
+        let mut file = MapFile::open(pid)?;
         let page_size = *PAGE_SIZE;
         let chunk_of = |address: u64| address / page_size / CHUNK_PAGES;
         let mut wanted: Vec<u64> = (maps.iter())
@@ -176,7 +187,7 @@ impl PrivatePages {
 
         let mut pages = Self { chunks: FxHashMap::default(), own: Weight::default(), inherited: 0 };
         for number in wanted {
-            let chunk = read_chunk(pid, &pagemap.file, number).map_err(|_| Fault::Gone)?;
+            let chunk = file.read_chunk(number).map_err(|_| Fault::Gone)?;
             let bytes = |kind| chunk.iter().filter(|page| **page == kind).count() as u64 * page_size;
             let own = Weight { resident: bytes(Page::Own), swapped: bytes(Page::Swapped) };
             pages.inherited += bytes(Page::Inherited);
