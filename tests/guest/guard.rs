@@ -156,7 +156,8 @@ fn a_healthy_cgroup_that_is_full_of_page_cache_draws_no_intervention() {
     Report::clear();
     let recorder = cluster.record(&["--guard"]);
     let seconds = number_from("PGMEMTRACE_HEALTHY_SECONDS", 10).to_string();
-    run(pgbench.args(["-n", "-c", "8", "-T", &seconds]));
+    let summary = run(pgbench.args(["-n", "-c", "8", "-T", &seconds]));
+    println!("{}", summary.lines().find(|line| line.contains("actually processed")).unwrap());
     let (report, in_all) = (recorder.finish(), cgroup.get("memory.current"));
     let headroom = report["cluster"].number("headroom_bytes");
     println!("{} MB of headroom, with {} MB in the cgroup", headroom / MB, in_all / MB);

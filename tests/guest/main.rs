@@ -181,17 +181,23 @@ fn hold_outside(megabytes: u64) -> String {
     format!("exec 3<> <(:); exec dd if=/dev/zero bs={megabytes}M count=1 status=none >&3")
 }
 
-/// Keeps a server's code in memory. A host that runs out then kills at once, instead of thrashing for minutes first.
+/// Keeps files in memory. What runs out then kills at once, instead of thrashing on their code for minutes first.
+fn pin<'a>(paths: impl IntoIterator<Item = &'a str>) -> Vec<memmap2::MmapRaw> {
+    let maps = (paths.into_iter())
+        .map(|path| memmap2::MmapOptions::new().map_raw_read_only(&fs::File::open(path).unwrap()).unwrap());
+    maps.inspect(|map| map.lock().unwrap()).collect()
+}
+
+fn module(name: &str) -> String {
+    let directory = run(Command::new(Postgres::usual().bin.join("pg_config")).arg("--pkglibdir"));
+    format!("{}/{name}.so", directory.trim())
+}
+
+/// Pins the code that every server runs.
 fn pin_code(postmaster: u32) -> Vec<memmap2::MmapRaw> {
     let maps = fs::read_to_string(format!("/proc/{postmaster}/maps")).unwrap();
     let mapped =
         maps.lines().filter(|line| line.contains(" r-xp ")).filter_map(|line| Some(&line[line.find('/')?..]));
-    let library = run(Command::new(Postgres::usual().bin.join("pg_config")).arg("--pkglibdir"));
-    let plpgsql = format!("{}/plpgsql.so", library.trim());
-    let files = mapped
-        .filter(|path| path.ends_with("/postgres") || path.contains("/libc."))
-        .chain([&*plpgsql, "/bin/dd"]);
-    let maps = files
-        .map(|path| memmap2::MmapOptions::new().map_raw_read_only(&fs::File::open(path).unwrap()).unwrap());
-    maps.inspect(|map| map.lock().unwrap()).collect()
+    let main = mapped.filter(|path| path.ends_with("/postgres") || path.contains("/libc."));
+    pin(main.chain([&*module("plpgsql"), "/bin/dd"]))
 }

@@ -57,5 +57,7 @@ fn alone_the_guard_prevents_each_kill_that_can_be_prevented() {
 
 #[test]
 fn alone_each_reproducer_ends_in_a_kill_without_the_guard() {
+    let libraries = shell(&format!("ldd {}", module("llvmjit")));
+    let _compiler = pin(libraries.split_whitespace().filter(|word| word.contains("/libLLVM")));
     check_each(|reproducer| assert!(play(reproducer, false).1));
 }

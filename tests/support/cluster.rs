@@ -7,82 +7,11 @@ use std::{
     },
     path::{Path, PathBuf},
     process::{ChildStdin, ChildStdout, Command, Stdio},
-    sync::Mutex,
 };
 
 use tempfile::TempDir;
 
 use super::*;
-
-/// One installed major.
-#[derive(Clone, Debug)]
-pub struct Postgres {
-    pub bin: PathBuf,
-    pub major: u32,
-}
-
-impl Postgres {
-    fn at(bin: PathBuf) -> Self {
-        let version = run(Command::new(bin.join("postgres")).arg("--version"));
-        let major = version.split(|c: char| !c.is_ascii_digit()).find(|digits| !digits.is_empty());
-        Self { major: major.unwrap().parse().unwrap(), bin }
-    }
-
-    /// Those that scripts/test chose, with the distribution's first.
-    pub fn all() -> Vec<Self> {
-        let bins = env::var_os("PGMEMTRACE_TEST_POSTGRES")
-            .map(|bins| env::split_paths(&bins).collect())
-            .unwrap_or_else(|| {
-                let installed =
-                    fs::read_dir("/usr/lib/postgresql").expect("PostgreSQL is missing: run scripts/test");
-                Vec::from_iter(installed.map(|entry| entry.unwrap().path().join("bin")).max())
-            });
-        bins.into_iter().map(Self::at).collect()
-    }
-
-    /// One of the builds of scripts/fetch-postgres.
-    pub fn fetched(build: &str) -> Self {
-        let bin = cache().join("postgres").join(build).join("bin");
-        Self::at(bin.canonicalize().unwrap_or_else(|_| panic!("{build} is missing: run scripts/test --all")))
-    }
-
-    pub fn usual() -> Self {
-        Self::all().remove(0)
-    }
-
-    /// The distribution's and the newest.
-    pub fn usual_and_newest() -> Vec<Self> {
-        let mut majors =
-            vec![Self::usual(), Self::all().into_iter().max_by_key(|postgres| postgres.major).unwrap()];
-        majors.dedup_by_key(|postgres| postgres.major);
-        majors
-    }
-
-    /// initdb runs once for each build, and then a cluster is a copy.
-    fn template(&self) -> PathBuf {
-        static MAKING: Mutex<()> = Mutex::new(());
-        let _one_at_a_time = MAKING.lock();
-        let templates = cache().join("templates");
-        let template = templates.join(self.bin.to_string_lossy().replace('/', "_"));
-        if !template.exists() {
-            fs::create_dir_all(&templates).unwrap();
-            let work = tempfile::tempdir_in(&templates).unwrap();
-            chown(work.path(), Some(NOBODY), Some(NOBODY)).unwrap();
-            let mut initdb = Command::new(self.bin.join("initdb"));
-            initdb.uid(NOBODY).gid(NOBODY).current_dir("/").args([
-                "-N",
-                "-Atrust",
-                "-Upostgres",
-                "-EUTF8",
-                "--no-locale",
-                "--wal-segsize=4",
-            ]);
-            run(initdb.arg(work.path()));
-            fs::rename(work.keep(), &template).unwrap();
-        }
-        template
-    }
-}
 
 pub struct Cluster {
     pub postgres: Postgres,
@@ -103,11 +32,17 @@ impl Cluster {
     /// Not yet started.
     pub fn create(postgres: &Postgres, settings: &[&str]) -> Self {
         assert!(nix::unistd::geteuid().is_root(), "these tests load BPF, which takes root: run scripts/test");
+        Self::unpack(postgres, &postgres.template(), settings)
+    }
+
+    /// Not yet started, with the data of an archive that `pack` made.
+    pub fn unpack(postgres: &Postgres, archive: &Path, settings: &[&str]) -> Self {
         let home = tempfile::Builder::new().prefix("pgmemtrace-test-").tempdir_in("/tmp").unwrap();
         fs::set_permissions(home.path(), fs::Permissions::from_mode(0o755)).unwrap();
         chown(home.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         let data = home.path().join("data");
-        run(Command::new("cp").arg("-a").arg(postgres.template()).arg(&data));
+        fs::create_dir(&data).unwrap();
+        run(Command::new("tar").args(["-b1024", "-mxf"]).arg(archive).arg("-C").arg(&data));
         let socket = format!("unix_socket_directories = '{}'", home.path().display());
         let usual = [
             "listen_addresses = ''",

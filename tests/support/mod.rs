@@ -4,6 +4,7 @@
 mod cluster;
 mod gdb;
 mod namespace;
+mod postgres;
 mod reproducer;
 mod terminal;
 mod tool;
@@ -22,6 +23,7 @@ pub use gdb::*;
 pub use namespace::*;
 pub use nix::sys::signal::Signal;
 use nix::{sys::signal, unistd::Pid};
+pub use postgres::*;
 pub use reproducer::*;
 pub use serde_json::Value;
 pub use terminal::*;

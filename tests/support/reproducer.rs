@@ -4,7 +4,7 @@ use std::{
     fs,
     io::{BufRead, BufReader, Lines, Write},
     path::{Path, PathBuf},
-    process::{ChildStdin, ChildStdout, Command, Stdio},
+    process::{ChildStdin, ChildStdout, Stdio},
     sync::atomic::{AtomicBool, Ordering},
     thread,
 };
@@ -88,7 +88,7 @@ impl Reproducer {
     }
 
     fn kept_data(&self) -> PathBuf {
-        cache().join("reproducers").join(self.name.replace('/', "-"))
+        cache().join("reproducers").join(self.name.replace('/', "-") + ".tar")
     }
 
     /// Makes its data ahead of `resume`. An emulated guest would take minutes over that.
@@ -97,17 +97,14 @@ impl Reproducer {
         let data = format!("\\set pid 0\n{}", self.data_and_session().0);
         Player::open(&cluster, None).play(&data).expect("the setup succeeds");
         cluster.stop(Signal::SIGINT);
-        let (from, to) = (cluster.data.display(), self.kept_data());
-        shell(&format!(
-            "mkdir -p {0}; rm -r {0}; rm {from}/postgresql.auto.conf; mv {from} {0}",
-            to.display()
-        ));
+        fs::create_dir_all(self.kept_data().parent().unwrap()).unwrap();
+        pack(&cluster.data, &self.kept_data());
     }
 
     /// Starts a server on the kept data, through `wrapper`, and plays the rest of the setup.
     pub fn resume(&self, wrapper: &str) -> (Cluster, Player) {
-        let cluster = Cluster::create(&Postgres::usual(), self.header("server").as_slice());
-        run(Command::new("cp").arg("-aT").arg(self.kept_data()).arg(&cluster.data));
+        let cluster =
+            Cluster::unpack(&Postgres::usual(), &self.kept_data(), self.header("server").as_slice());
         let (cluster, (data, session)) = (cluster.wrapped(wrapper).started(), self.data_and_session());
         let variables = String::from_iter(data.split_inclusive('\n').filter(|line| line.starts_with('\\')));
         let mut player = Player::open(&cluster, None);
