@@ -117,8 +117,11 @@ impl Demand {
     /// Its peak under `settings`, in a run that is `scale` times as large. `is_fresh` is for a process's first.
     pub fn takes(&self, settings: &Settings, scale: f64, is_fresh: bool) -> f64 {
         let each = |limited: &Limited| limited.allowance.bytes(settings, self.is_autovacuum).max(1) as f64;
-        self.fixed * scale
-            + self.limited.iter().map(|limited| limited.takes(each(limited), scale, is_fresh)).sum::<f64>()
+        let in_nodes: f64 = self.limited.iter().map(|limited| limited.takes(each(limited), scale)).sum();
+        // Each node fills the gaps that the one before has left, so they do not add up. A process's first large
+        // statement leaves none, since malloc then maps each block. A parallel worker runs no other.
+        let gaps = self.limited.iter().map(|limited| limited.outgrows(each(limited), scale));
+        self.fixed * scale + in_nodes + if is_fresh { 0.0 } else { gaps.fold(0.0, f64::max) }
     }
 }
 
@@ -156,5 +159,17 @@ mod tests {
             let need = of_plan(&plan, &statement, &settings, 15)[0].need;
             assert!((13.0e6..14.0e6).contains(&need), "{need} for {plan:?}");
         }
+    }
+
+    /// On 15, a warm backend took the same 1.5 MB more than a new one with two, three or four such sorts.
+    #[test]
+    fn the_gaps_that_nodes_leave_in_the_heap_do_not_add_up() {
+        let settings = Settings { work_mem: 64 * MB, ..SETTINGS };
+        let gaps = |nodes| {
+            let node = Limited::unread(Allowance::Work, 1.0, 64e6, 14e6, 0.0);
+            let demand = Demand { limited: vec![node; nodes], ..Demand::default() };
+            demand.takes(&settings, 1.0, false) - demand.takes(&settings, 1.0, true)
+        };
+        assert!(gaps(1) > 0.0 && gaps(4) == gaps(1));
     }
 }

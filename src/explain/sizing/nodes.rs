@@ -45,8 +45,6 @@ pub struct Limited {
     pub shape: Shape,
     /// How many times the setting applies.
     pub allowances: f64,
-    /// The share of those that is the leader's.
-    in_leader: f64,
     /// What it would hold with no limit.
     pub need: f64,
     pub has_spilled: bool,
@@ -153,15 +151,7 @@ impl Reading<'_> {
 
     fn limited(&self, shape: Shape, need: f64) -> Limited {
         let allowance = Self::allowance(self.node);
-        Limited {
-            allowance,
-            shape,
-            allowances: self.processes,
-            in_leader: 1.0 / self.processes,
-            need,
-            has_spilled: false,
-            is_estimate: false,
-        }
+        Limited { allowance, shape, allowances: self.processes, need, has_spilled: false, is_estimate: false }
     }
 
     fn sort(&self) -> Limited {
@@ -310,29 +300,25 @@ impl Limited {
         let passes =
             (1..8).find(|passes| once / f64::from(*passes) / each <= order.powi(*passes)).unwrap_or(8);
         let (need, has_spilled) = (held.max(once / f64::from(passes)), spilled > 0.0);
-        Self {
-            allowance,
-            shape: Shape::Filling,
-            allowances,
-            in_leader: 1.0,
-            need,
-            has_spilled,
-            is_estimate: has_spilled,
-        }
+        Self { allowance, shape: Shape::Filling, allowances, need, has_spilled, is_estimate: has_spilled }
+    }
+
+    /// What it leaves unused in the heap on its way to its size, with `each` bytes.
+    pub fn outgrows(&self, each: f64, scale: f64) -> f64 {
+        let array = match self.shape {
+            Shape::Filling => 0.0,
+            Shape::Sort { array } => array,
+            Shape::Groups { .. } | Shape::Join { .. } => return 0.0,
+        };
+        let filled = (self.need * scale).min(each);
+        (filled / 4.0).min(2.0 * MB as f64) + (filled * array).min(LARGEST_IN_HEAP)
     }
 
     /// What all its allowances take with `each` bytes, in a run that is `scale` times as large.
-    pub fn takes(&self, each: f64, scale: f64, is_fresh: bool) -> f64 {
-        let (need, filled) = (self.need * scale, (self.need * scale).min(each));
-        // What it outgrows stays in the heap, but for a process's first large statement: then malloc maps each block.
-        // A parallel worker runs no other.
-        let share = if is_fresh { 0.0 } else { self.in_leader };
-        let outgrown = |array: f64| {
-            share * ((filled / 4.0).min(2.0 * MB as f64) + (filled * array).min(LARGEST_IN_HEAP))
-        };
+    pub fn takes(&self, each: f64, scale: f64) -> f64 {
+        let need = self.need * scale;
         let one = match self.shape {
-            Shape::Filling => filled + outgrown(0.0),
-            Shape::Sort { array } => filled + outgrown(array),
+            Shape::Filling | Shape::Sort { .. } => need.min(each),
             Shape::Groups { each: group, bucket, expected } => {
                 groups_peak(need / group, group, bucket, expected, each)
             }
