@@ -118,6 +118,22 @@ fn a_cancel_that_waits_in_the_kernel_does_not_cost_the_session() {
     assert!(done["action"] == "cancel" && done["memory_refused"] == true, "{done:#}");
 }
 
+/// PostgreSQL copies a failed statement's text for its log, after it has forgotten the cancel.
+#[test]
+fn a_huge_statement_is_not_killed_as_its_error_is_logged() {
+    let cluster = Cgroup::new("guard-logging", 200).cluster(&[]);
+    let body = format!(
+        r#"extern volatile int QueryCancelPending; {UNHEEDING} QueryCancelPending = 0; usleep(500000); elog(ERROR, "refused");"#
+    );
+    cluster.c_function("grow_and_fail", "", &body);
+    let (recorder, mut session) = (cluster.record(&["--guard"]), cluster.session());
+    Report::clear();
+    session.attempt(&format!("SELECT grow_and_fail() /* {} */", "x".repeat(30_000_000))).unwrap_err();
+    assert!(!has_killed());
+    assert_eq!(session.sql("SELECT 1"), "1");
+    assert_eq!(recorder.finish()["interventions"][0]["memory_refused"], true);
+}
+
 #[test]
 fn nothing_is_stopped_for_another_program() {
     let cgroup = Cgroup::new("guard-crowded", 300);

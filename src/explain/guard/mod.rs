@@ -129,11 +129,8 @@ impl Guard {
     fn caps(&self, now: &Pressure) -> Vec<(Pid, u64)> {
         let needs_cap = |holder: &&Holder| {
             let filled = holder.large_block.min(holder.bytes.saturating_sub(holder.kept));
-            let is_at_risk = match holder.open_attempt() {
-                Some(open) => open.action == Action::Cancel,
-                None => filled > now.headroom / NEXT_FORM,
-            };
-            is_at_risk && holder.restraint.is_none()
+            let is_cancelled = holder.open_attempt().is_some_and(|open| open.action == Action::Cancel);
+            (is_cancelled || filled > now.headroom / NEXT_FORM) && holder.restraint.is_none()
         };
         let capped = now.holders.iter().filter(needs_cap).collect_vec();
         if !self.rules.acts_near_limit

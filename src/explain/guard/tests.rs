@@ -132,6 +132,12 @@ fn only_a_statement_whose_next_copy_might_not_fit_is_capped() {
             after(Action::Cancel, 59_990, 860, with_block(0, 860)),
             Some(20),
         ),
+        (
+            "a large value whose error is being logged",
+            0,
+            after(Action::RefuseMemory, 59_990, 860, with_block(300, 860)),
+            Some(20),
+        ),
         ("exempt", 0, exempt, None),
         ("beside the real cause", 800, with_block(30, 30), None),
     ] {

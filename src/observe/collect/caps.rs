@@ -16,6 +16,13 @@ pub(super) struct Cap {
     has_refused: bool,
 }
 
+impl Cap {
+    /// Takes over from the last resort, which has been recorded already. The next `set_caps` widens or lifts it.
+    pub fn after(ration: Ration) -> Self {
+        Self { ration, allowance: Ration::LEAST, has_refused: true }
+    }
+}
+
 impl Collector {
     /// Starts a keeper for a postmaster that has none, and has it lift what a killed one may have left.
     pub(super) fn start_keeper(&mut self) {
@@ -49,7 +56,8 @@ impl Collector {
             self.guard.caps.retain(|pid, _| is_wanted(pid));
         }
         for &(pid, allowance) in wanted {
-            if let Some(cap) = self.guard.caps.remove(&pid).or_else(|| self.start_cap(pid, pressure))
+            if !self.guard.is_rationed(pid)
+                && let Some(cap) = self.guard.caps.remove(&pid).or_else(|| self.start_cap(pid, pressure))
                 && cap.ration.allow(allowance).is_ok()
             {
                 self.guard.caps.insert(pid, Cap { allowance, ..cap });

@@ -107,6 +107,10 @@ impl Guarding {
         self.cases.get(&pid).map(|case| case.attempt)
     }
 
+    pub(super) fn is_rationed(&self, pid: Pid) -> bool {
+        self.cases.values().filter_map(|case| case.ration.as_ref()).any(|ration| ration.pid == pid)
+    }
+
     pub(super) fn refusal(&self, pid: Pid) -> Option<Restraint> {
         self.refusals
             .get(&pid)
@@ -241,8 +245,11 @@ impl Collector {
     fn follow_cases(&mut self) {
         for (pid, mut case) in std::mem::take(&mut self.guard.cases) {
             // A failed allocation is not yet an error: a context first tries smaller blocks.
-            case.ration
-                .take_if(|_| !self.run.as_ref().is_some_and(|run| is_cancel_pending(&run.attachment, pid)));
+            let is_pending = || self.run.as_ref().is_some_and(|run| is_cancel_pending(&run.attachment, pid));
+            // A cap may have to follow without a gap: the error's entry in the log is a copy of the statement.
+            if let Some(ration) = case.ration.take_if(|_| !is_pending()) {
+                self.guard.caps.insert(ration.pid, Cap::after(ration));
+            }
             let members = self.members_of(pid);
             let holder = members.split_first().filter(|(leader, _)| leader.started == case.started);
             let holder = holder.map(|(leader, workers)| self.holder(leader, workers));

@@ -65,7 +65,7 @@ impl Keeper {
 /// The limit stands until this is dropped.
 pub struct Ration {
     keeper: Rc<Keeper>,
-    pid: Pid,
+    pub pid: Pid,
 }
 
 impl Ration {
