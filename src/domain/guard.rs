@@ -63,6 +63,8 @@ pub struct Holder {
     pub dynamic_shared: u64,
     /// The largest block that its statement has taken at one stroke, other than a buffer that has grown since.
     pub large_block: u64,
+    /// The most that one of its aggregates has gathered. The result will be a copy of that.
+    pub aggregate_state: u64,
     /// The start of the statement that it runs.
     pub statement: Option<Time>,
     pub restraint: Option<Restraint>,

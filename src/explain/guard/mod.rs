@@ -23,6 +23,8 @@ const CAUGHT_AFTER: Duration = Duration::from_secs(2);
 const UNHEEDING_GROWTH: u64 = 4 * MB;
 /// A large value's next form can be this many times its size.
 const NEXT_FORM: u64 = 4;
+/// Reporting an error and aborting can take this much, and they must not fail.
+const LEAST_ALLOWANCE: u64 = MB;
 /// The pause after an alarm doubles with each that follows soon, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -128,7 +130,8 @@ impl Guard {
     /// that has yet to heed its cancel.
     fn caps(&self, now: &Pressure) -> Vec<(Pid, u64)> {
         let needs_cap = |holder: &&Holder| {
-            let filled = holder.large_block.min(holder.bytes.saturating_sub(holder.kept));
+            let value = holder.large_block.max(holder.aggregate_state);
+            let filled = value.min(holder.bytes.saturating_sub(holder.kept));
             let is_cancelled = holder.open_attempt().is_some_and(|open| open.action == Action::Cancel);
             (is_cancelled || filled > now.headroom / NEXT_FORM) && holder.restraint.is_none()
         };
@@ -139,8 +142,7 @@ impl Guard {
         {
             return Vec::new();
         }
-        // Only a large block may fail, so the allowance never shrinks to nothing.
-        let allowance = now.headroom.max(now.reserve()) - now.reserve() / 2;
+        let allowance = (now.headroom - now.headroom.min(now.reserve()) / 2).max(LEAST_ALLOWANCE);
         capped.iter().map(|holder| (holder.pid, allowance)).collect()
     }
 

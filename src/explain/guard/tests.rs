@@ -122,7 +122,9 @@ fn only_a_statement_whose_next_copy_might_not_fit_is_capped() {
     let exempt = Holder { restraint: Some(Restraint::Exempt), ..with_block(300, 300) };
     for (name, outside, holder, expected) in [
         ("a large value", 0, with_block(300, 300), Some(580)),
-        ("at the limit", 0, with_block(300, 895), Some(20)),
+        ("near the limit", 0, with_block(300, 890), Some(5)),
+        ("at the limit", 0, with_block(300, 900), Some(1)),
+        ("an aggregate", 0, Holder { aggregate_state: 300 * MB, ..active(1, 300) }, Some(580)),
         ("a small value", 0, with_block(100, 100), None),
         ("an array that is hardly used", 0, with_block(1000, 30), None),
         ("a sort", 0, with_block(0, 700), None),

@@ -186,6 +186,10 @@ fn execution(parts: &[&ProcessShare], leader: Pid) -> Option<Arc<Execution>> {
 }
 
 impl OpenStatement {
+    pub(super) fn part_of(&self, pid: Pid) -> Option<&ProcessShare> {
+        self.parts.iter().rfind(|part| part.pid == pid)
+    }
+
     /// The parts that ran at the same time and added up to the most.
     pub(super) fn at_peak(&self) -> Vec<&ProcessShare> {
         let alongside = |part: &ProcessShare| {

@@ -8,7 +8,7 @@ use super::{Collector, census::with_workers, crash::shorten, tracked::TrackedPro
 use crate::{
     domain::{
         guard::{Holder, Pressure},
-        records::{Host, Pid, Restraint, Session, Team},
+        records::{Host, Pid, Purpose, Restraint, Session, Team},
         units::{MB, Total, sum},
     },
     observe::{guard::restraint_for, kernel::Clock},
@@ -43,6 +43,11 @@ impl Collector {
         let sharing = workers.iter().copied().chain([leader]).filter(|process| is_current(process));
         let dynamic_shared = sharing.map(|process| process.statement.dsm_peak).max().unwrap_or(0);
         let exempt = self.options.guard.exempts(&backend.session).then_some(Restraint::Exempt);
+        let execution =
+            statement.and_then(|at| self.statements.latest_execution(backend.pid, at.to_postgres()));
+        let nodes = execution.iter().flat_map(|execution| &execution.plans).flat_map(|plan| &plan.nodes);
+        let holdings = nodes.flat_map(|node| &node.holdings);
+        let states = holdings.filter(|holding| holding.purpose == Purpose::AggregateState);
         Holder {
             pid: backend.pid,
             bytes: sum([
@@ -58,6 +63,7 @@ impl Collector {
             },
             dynamic_shared,
             large_block: if is_current(leader) { leader.statement.large_block } else { 0 },
+            aggregate_state: states.map(|state| state.bytes).max().unwrap_or(0),
             statement,
             restraint: restraint_for(backend.session.kind.as_deref(), &backend.activity)
                 .or(exempt)

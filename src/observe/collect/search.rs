@@ -50,7 +50,10 @@ impl Collector {
             self.notify(format!("The cgroup {cgroup} counts {} so far", counted(kills, "OOM kill")));
         }
         self.announce(EventKind::Attached { postmaster: pid });
-        let stacks = Stacks::new(pid, attachment.server().file_name.clone());
+        let mut stacks = Stacks::new(pid, attachment.server().file_name.clone());
+        if self.options.guard.acts() {
+            stacks.prepare();
+        }
         self.run = Some(PostmasterRun { stacks, cgroups, attachment });
         (self.cluster.pid, self.cluster.up, self.surveyed) = (Some(pid), true, None);
         self.tracing.iter_mut().for_each(Tracing::stop);

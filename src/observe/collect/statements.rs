@@ -13,8 +13,8 @@ use super::{
 use crate::{
     domain::{
         records::{
-            Activity, ContextTotal, LastState, Pid, Settings, Statement, StatementGroup, StatementGroups,
-            Work,
+            Activity, ContextTotal, Execution, LastState, Pid, Settings, Statement, StatementGroup,
+            StatementGroups, Work,
         },
         units::{MB, Time},
     },
@@ -214,10 +214,8 @@ impl Statements {
 
     /// Adds what is known of the statement that the process is a part of.
     pub fn add_evidence(&self, mut state: LastState, id: u64) -> LastState {
-        if let Some(key) = self.joined.get(&state.pid).filter(|key| key.id == id)
-            && let Some(open) = self.open.get(key)
-        {
-            if let Some(part) = open.parts.iter().rfind(|part| part.pid == state.pid) {
+        if let Some(open) = self.joined_by(state.pid, id) {
+            if let Some(part) = open.part_of(state.pid) {
                 state.execution = part.latest.clone().or(state.execution);
                 if !state.has_all_contexts() {
                     state.add_contexts(part.contexts.clone(), part.joined);
@@ -226,6 +224,15 @@ impl Statements {
             state.profile = open.profiler.profile();
         }
         state
+    }
+
+    fn joined_by(&self, pid: Pid, id: u64) -> Option<&OpenStatement> {
+        self.open.get(self.joined.get(&pid).filter(|key| key.id == id)?)
+    }
+
+    /// The last reading of a process's plans, if that was during the statement `id`.
+    pub fn latest_execution(&self, pid: Pid, id: u64) -> Option<&Execution> {
+        self.joined_by(pid, id)?.part_of(pid)?.latest.as_deref()
     }
 
     /// The process is done with its statement. `private` is what it has then, unless it has exited.

@@ -12,10 +12,7 @@ use std::{
 use framehop::{CacheNative, Module, UnwinderNative};
 use rustc_hash::FxHashMap;
 
-use self::{
-    symbols::Symbols,
-    unwind::{Code, Library, Space, Unwound},
-};
+use self::unwind::{Code, Library, Space, Unwound};
 use crate::{
     domain::{records::Pid, text::Text, units::MB},
     observe::{
@@ -121,6 +118,16 @@ impl Stacks {
         found
     }
 
+    /// Reads now what the first stack would have to. From a cold disk, that can outlast a runaway.
+    pub fn prepare(&mut self) {
+        self.load(self.postmaster);
+        for Code { library, .. } in self.spaces.get(&self.postmaster).iter().flat_map(|space| &space.code) {
+            if library.name == self.server_name || is_runtime(&library.name) {
+                library.symbols(self.postmaster);
+            }
+        }
+    }
+
     /// `stack` starts at the page that the stack pointer is in.
     pub fn resolve(&mut self, pid: Pid, registers: &bpf::registers, stack: &[u8]) -> Stack {
         if !self.spaces.contains_key(&self.postmaster) {
@@ -144,12 +151,7 @@ impl Stacks {
 
     fn name(&self, pid: Pid, space: &Space, addresses: &[u64], is_whole: bool) -> Stack {
         let name = |address: &u64| match space.code_at(*address) {
-            Some(Code { library, image, .. }) => {
-                let mut symbols = library.symbols.borrow_mut();
-                let symbols =
-                    symbols.get_or_insert_with(|| Symbols::load(library.name.clone(), &library.binary, pid));
-                symbols.name(image.in_file(*address))
-            }
+            Some(Code { library, image, .. }) => library.symbols(pid).name(image.in_file(*address)),
             None => "[unknown]".into(),
         };
         let mut frames: Vec<Text> = addresses.iter().rev().map(name).collect();

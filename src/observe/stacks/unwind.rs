@@ -1,12 +1,18 @@
 //! Finds the addresses of a stack's frames, from the unwinding tables of a process's binaries.
 
-use std::{cell::RefCell, ops::Range, rc::Rc, sync::Arc, time::Instant};
+use std::{
+    cell::{RefCell, RefMut},
+    ops::Range,
+    rc::Rc,
+    sync::Arc,
+    time::Instant,
+};
 
 use framehop::{CacheNative, ExplicitModuleSectionInfo, UnwindRegsNative, UnwinderNative};
 
 use super::symbols::Symbols;
 use crate::{
-    domain::text::Text,
+    domain::{records::Pid, text::Text},
     observe::{
         kernel::bpf,
         process::{Binary, Image, Section},
@@ -36,7 +42,7 @@ pub(super) struct Library {
     pub(super) binary: Arc<Binary>,
     pub(super) sections: ExplicitModuleSectionInfo<Section>,
     has_tables: bool,
-    pub(super) symbols: RefCell<Option<Symbols>>,
+    symbols: RefCell<Option<Symbols>>,
 }
 
 pub(super) struct Code {
@@ -54,6 +60,12 @@ pub(super) struct Space {
 }
 
 impl Library {
+    /// They are read when first asked for, through the process `pid`.
+    pub(super) fn symbols(&self, pid: Pid) -> RefMut<'_, Symbols> {
+        let load = || Symbols::load(self.name.clone(), &self.binary, pid);
+        RefMut::map(self.symbols.borrow_mut(), |symbols| symbols.get_or_insert_with(load))
+    }
+
     pub(super) fn new(name: &str, binary: Arc<Binary>) -> Self {
         let [eh_frame, eh_frame_hdr, text] =
             [".eh_frame", ".eh_frame_hdr", ".text"].map(|name| binary.section(name));
