@@ -1,7 +1,7 @@
 //! The guard under real limits: generated runaways, and servers that it must leave alone.
 
 use super::{
-    cases::{Case, Culprit, Stage},
+    cases::{Bound, Case, Culprit, Stage},
     kernel_log::Report,
     *,
 };
@@ -59,6 +59,13 @@ fn generated_runaways_end_in_no_kill() {
     let failed = (first..first + count)
         .filter(|seed| std::panic::catch_unwind(|| check(&Case::among(&RUNAWAYS, *seed))).is_err());
     assert_eq!(Vec::from_iter(failed), [0u64; 0]);
+}
+
+#[test]
+fn alone_a_cast_that_uses_up_the_swap_ends_in_no_kill() {
+    let case = Case::among(&[Culprit::Cast], 200);
+    assert_eq!(case.bound, Bound::Swapping);
+    check(&case);
 }
 
 #[test]

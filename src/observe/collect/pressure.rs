@@ -16,6 +16,9 @@ use crate::{
 
 /// A session with less is merely a connection.
 const LEAST_HOLDER: u64 = 6 * MB;
+/// Once swap is full, the kernel stops looking at anonymous pages, and so never frees those that it was still writing.
+/// The last of the swap is therefore not all room.
+const UNRELIABLE_SWAP: u64 = 32 * MB;
 
 impl Collector {
     /// Its private memory, less what it shares with the postmaster.
@@ -122,7 +125,7 @@ impl Collector {
         Pressure {
             at: Duration::from_nanos(Clock::nanoseconds()),
             limit: limit.bytes,
-            headroom: limit.headroom(),
+            headroom: limit.headroom().saturating_sub((limit.swap_room / 2).min(UNRELIABLE_SWAP)),
             outside: sum([limit.used, limit.swap_used]).saturating_sub(ours),
             scattered: in_processes.saturating_sub(in_holders),
             holders,
