@@ -42,6 +42,8 @@ pub enum Bound {
     /// Shared memory is larger than the limit, in huge pages that the cgroup does not count.
     HugePages,
     Host,
+    /// The host, where a file in memory leaves only so much.
+    CrowdedHost,
 }
 
 #[derive(Debug)]
@@ -90,7 +92,7 @@ impl Case {
 
     /// With no limit but the machine's, and no decoy.
     pub fn filling_the_host(culprit: Culprit, is_slow: bool, seed: u64) -> Self {
-        Self { seed, culprit, bound: Bound::Host, megabytes: HOST_MEGABYTES, is_slow, has_decoy: false }
+        Self { seed, culprit, bound: Bound::CrowdedHost, megabytes: 300, is_slow, has_decoy: false }
     }
 
     /// Of its cgroup. Those are never removed, and two tests may play one seed.
@@ -154,7 +156,8 @@ impl Case {
                 let taken = if self.has_decoy { room / 6 } else { 0 } + 65;
                 each(1, &retain(room - taken), true);
                 // It is not one of the actors, so the guard has to spare it.
-                let _ = cluster.session().attempt(&hold_array(45, "PERFORM pg_sleep(1)"));
+                let last = if self.bound == Bound::CrowdedHost { 110 } else { 45 };
+                let _ = cluster.session().attempt(&hold_array(last, "PERFORM pg_sleep(1)"));
             }
             Culprit::SharedBuffers => {
                 cluster.c_function("fill", "", "extern char *BufferBlocks; for (long at = 0; at < 300 << 20; at += 4096) ((volatile char *) BufferBlocks)[at];");
@@ -178,13 +181,13 @@ impl Case {
     /// Sets up its limit and its cluster. With `options`, that is recorded.
     pub fn stage(&self, options: Option<&[&str]>) -> Stage {
         let name = self.name();
-        let top = if self.bound == Bound::Host {
+        let top = if [Bound::Host, Bound::CrowdedHost].contains(&self.bound) {
             Cgroup::unlimited(&name)
         } else {
             Cgroup::new(&name, self.megabytes)
         };
         let [own, others] = ["own", "others"].map(|child| match self.bound {
-            Bound::Parent | Bound::Host => Cgroup::unlimited(&format!("{name}/{child}")),
+            Bound::Parent | Bound::Host | Bound::CrowdedHost => Cgroup::unlimited(&format!("{name}/{child}")),
             _ => Cgroup(top.0.clone()),
         });
         top.set("memory.oom.group", (self.bound == Bound::Group).into());
@@ -201,7 +204,8 @@ impl Case {
             prefer_as_victim(decoy.pid);
             decoy
         });
-        let _scenery = Box::new((decoy, code, overcommit, pool, swap, own, top));
+        let ballast = (self.bound == Bound::CrowdedHost).then(|| Ballast::leaving(self.megabytes));
+        let _scenery = Box::new((ballast, decoy, code, overcommit, pool, swap, own, top));
         Stage { recorder, actors: Actors::default(), cluster, others, _scenery }
     }
 }

@@ -36,7 +36,7 @@ fn check(case: &Case) {
     let report = recorder.take().unwrap().finish();
     let summaries = Vec::from_iter(report.list("events").iter().map(|event| event.text("summary")));
     let context = format!("{case:?}: {summaries:#?}");
-    assert!(!has_killed(), "{context}");
+    assert!(!has_killed(), "{context}\n{}", kernel_messages());
     assert_eq!(bystander.sql("COMMIT; TABLE kept"), "1", "{context}");
 
     let done = report.list("interventions");
@@ -53,12 +53,16 @@ fn check(case: &Case) {
     });
 }
 
-#[test]
-fn generated_runaways_end_in_no_kill() {
+fn check_seeds(check: fn(&Case)) {
     let (first, count) = (number_from("PGMEMTRACE_SEED", 0), number_from("PGMEMTRACE_RUNAWAYS", 4));
     let failed = (first..first + count)
         .filter(|seed| std::panic::catch_unwind(|| check(&Case::among(&RUNAWAYS, *seed))).is_err());
     assert_eq!(Vec::from_iter(failed), [0u64; 0]);
+}
+
+#[test]
+fn generated_runaways_end_in_no_kill() {
+    check_seeds(check);
 }
 
 #[test]
@@ -68,15 +72,23 @@ fn alone_a_cast_that_uses_up_the_swap_ends_in_no_kill() {
     check(&case);
 }
 
+fn check_without_the_guard(case: &Case) {
+    let mut stage = case.stage(None);
+    stage.start(case);
+    wait_for(&format!("the kill of {case:?}"), || has_killed().then_some(()));
+}
+
 #[test]
 fn alone_the_same_runaways_end_in_a_kill_without_the_guard() {
-    let first = number_from("PGMEMTRACE_SEED", 0);
-    for case in
-        (first..first + number_from("PGMEMTRACE_RUNAWAYS", 4)).map(|seed| Case::among(&RUNAWAYS, seed))
-    {
-        let mut stage = case.stage(None);
-        stage.start(&case);
-        wait_for(&format!("the kill of {case:?}"), || has_killed().then_some(()));
+    check_seeds(check_without_the_guard);
+}
+
+#[test]
+fn alone_the_guard_also_keeps_the_host_from_running_out() {
+    let culprits = [Culprit::EqualSorts, Culprit::ParallelJoin, Culprit::Cast, Culprit::IdleHoarder];
+    for (seed, culprit) in (0..).step_by(2).zip(culprits) {
+        check(&Case::filling_the_host(culprit, false, seed));
+        check_without_the_guard(&Case::filling_the_host(culprit, false, seed + 1));
     }
 }
 

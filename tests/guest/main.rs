@@ -96,6 +96,26 @@ impl Drop for Disk {
     }
 }
 
+/// Takes up the machine's memory without being a process that could be killed.
+struct Ballast;
+
+impl Ballast {
+    fn leaving(megabytes: u64) -> Self {
+        only_in_a_guest();
+        shell(&format!(
+            "mkdir -p /run/ballast; mount -t tmpfs -o size=100% ballast /run/ballast
+             fallocate -l $(awk '/MemAvailable/ {{ print $2 - {megabytes} * 1024 }}' /proc/meminfo)K /run/ballast/file"
+        ));
+        Self
+    }
+}
+
+impl Drop for Ballast {
+    fn drop(&mut self) {
+        shell("umount /run/ballast");
+    }
+}
+
 /// Sets huge pages aside, until it is dropped.
 fn huge_pages(megabytes: u64) -> Sysctl {
     only_in_a_guest();
@@ -103,8 +123,12 @@ fn huge_pages(megabytes: u64) -> Sysctl {
     Sysctl::set("nr_hugepages", megabytes / 2)
 }
 
+fn kernel_messages() -> String {
+    shell("dmesg -t")
+}
+
 fn has_killed() -> bool {
-    shell("dmesg -t").contains("total-vm")
+    kernel_messages().contains("total-vm")
 }
 
 fn prefer_as_victim(pid: u32) {

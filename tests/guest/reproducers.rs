@@ -50,8 +50,8 @@ fn check_each(check: impl Fn(&Reproducer) + std::panic::RefUnwindSafe) {
 fn alone_the_guard_prevents_each_kill_that_can_be_prevented() {
     check_each(|reproducer| {
         let (said, has_killed) = play(reproducer, true);
+        assert_eq!(has_killed, UNSTOPPABLE.contains(&reproducer.name.as_str()), "{}", kernel_messages());
         assert!(!said.is_empty() && !said.contains("not the cause"));
-        assert_eq!(has_killed, UNSTOPPABLE.contains(&reproducer.name.as_str()));
     });
 }
 

@@ -2,6 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use super::bytes_of;
 use crate::domain::{
     guard::{Holder, Pressure},
     units::{GB, MB},
@@ -17,6 +18,16 @@ impl Pressure {
     /// that, and can still fill a block of 8 MB once it is refused more. The code that runs needs page cache too.
     pub(super) fn reserve(&self) -> u64 {
         (self.limit / 25).clamp(20 * MB, GB).min(self.limit / 5)
+    }
+
+    pub(super) fn is_out_of_danger(&self) -> bool {
+        self.headroom > 3 * self.reserve()
+    }
+
+    /// How much more the sessions have than at `before`, and how much more other programs have.
+    pub(super) fn growth_since(&self, before: &Self) -> (u64, u64) {
+        let in_sessions = bytes_of(&self.holders).saturating_sub(bytes_of(&before.holders));
+        (in_sessions, self.outside.saturating_sub(before.outside))
     }
 }
 
@@ -35,13 +46,17 @@ impl Course {
         while self.readings.get(1).is_some_and(|(at, _)| *at + WARNING_HORIZON <= now.at) {
             self.readings.pop_front();
         }
-        if now.headroom >= self.calm(now).headroom.min(now.limit / 2) {
+        let (by_sessions, by_others) = now.growth_since(self.calm(now));
+        // What other programs took without bringing danger is no excuse for a runaway that comes later.
+        let is_new_normal = by_others > by_sessions && now.is_out_of_danger();
+        if is_new_normal || now.headroom >= self.calm(now).headroom.min(now.limit / 2) {
             self.calm = Some(now.clone());
         }
         self.last = Some(now.clone());
     }
 
-    /// The last reading with half of the limit free, or else the one with the most room.
+    /// The reading from which growth is counted: the last with half of the limit free, or else the one with the most
+    /// room; or a later one, up to which other programs did most of the growing.
     pub fn calm<'a>(&'a self, now: &'a Pressure) -> &'a Pressure {
         self.calm.as_ref().unwrap_or(now)
     }

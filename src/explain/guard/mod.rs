@@ -79,8 +79,8 @@ impl Guard {
     /// The sessions that are the cause, the largest first.
     fn culprits<'a>(&self, now: &'a Pressure) -> Result<Vec<&'a Holder>, Restraint> {
         let (calm, reserve, in_sessions) = (self.course.calm(now), now.reserve(), bytes_of(&now.holders));
-        let grown = in_sessions.saturating_sub(bytes_of(&calm.holders));
-        let has_outgrown_others = grown >= reserve && grown > now.outside.saturating_sub(calm.outside);
+        let (by_sessions, by_others) = now.growth_since(calm);
+        let has_outgrown_others = by_sessions >= reserve && by_sessions > by_others;
         if now.outside > in_sessions.max(reserve) && !has_outgrown_others {
             // It may still be the cause, through many connections that each hold little.
             let is_ours = now.scattered + in_sessions > now.outside;
@@ -192,7 +192,7 @@ impl Guard {
 impl Policy for Guard {
     fn decide(&mut self, now: &Pressure) -> Decision {
         let is_kill_in_sight = self.course.is_kill_in_sight(now);
-        if !is_kill_in_sight && now.headroom > 3 * now.reserve() {
+        if !is_kill_in_sight && now.is_out_of_danger() {
             self.announced = None;
         }
         let alarm = if is_kill_in_sight { self.news(now) } else { None };

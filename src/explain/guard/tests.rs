@@ -76,6 +76,22 @@ fn the_cause_is_chosen_and_not_whoever_asks_next() {
 }
 
 #[test]
+fn a_program_that_grew_earlier_is_no_excuse_for_a_runaway() {
+    // What others and one statement hold, minute by minute.
+    for (name, course, expected) in [
+        ("a runaway afterwards", &[(0, 0), (600, 0), (600, 280)][..], Some((1, Action::Cancel))),
+        ("a slow one", &[(0, 0), (600, 0), (602, 100), (601, 200), (603, 280)], Some((1, Action::Cancel))),
+        ("the program left no room", &[(0, 0), (600, 0), (820, 0), (820, 60)], None),
+        ("the program goes on", &[(0, 0), (400, 100), (600, 150), (700, 180)], None),
+    ] {
+        let readings = (0..)
+            .zip(course)
+            .map(|(minute, &(others, own))| reading(minute * 60_000, others, &[active(1, own)]));
+        assert_eq!(last_order(&readings.collect_vec()), expected, "{name}");
+    }
+}
+
+#[test]
 fn the_margin_follows_the_rate_of_growth() {
     for (milliseconds, expected) in [(100, Some((1, Action::Cancel))), (2000, None)] {
         let readings = [reading(0, 0, &[active(1, 650)]), reading(milliseconds, 0, &[active(1, 780)])];

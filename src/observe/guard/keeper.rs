@@ -2,6 +2,7 @@
 
 use std::{
     collections::hash_map::Entry,
+    ffi::CString,
     io,
     os::fd::AsFd,
     sync::LazyLock,
@@ -11,6 +12,7 @@ use std::{
 use anyhow::{Result, ensure};
 use nix::{
     poll::{PollFd, PollFlags, poll},
+    sys::prctl,
     unistd::{Gid, Uid, setgid, setuid},
 };
 use procfs::process::{LimitValue, Process};
@@ -119,6 +121,8 @@ fn next_request() -> io::Result<Option<Request>> {
 pub fn keep(postmaster: Pid) -> Result<()> {
     // systemd sends SIGTERM to what is left of a service. Once it is caught, it only ends the loop below.
     runtime()?.block_on(async { signal(SignalKind::terminate()).map(drop) })?;
+    // Otherwise `top` and the kernel's reports call it "exe".
+    prctl::set_name(&CString::new(COMMAND)?)?;
     let Ok(postmaster) = Process::new(postmaster as i32) else { return Ok(()) };
     let status = postmaster.status()?;
     // Before Linux 6.4 this is read from /proc/self/auxv, which closes once the user changes.
