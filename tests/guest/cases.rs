@@ -156,7 +156,8 @@ impl Case {
                 let taken = if self.has_decoy { room / 6 } else { 0 } + 65;
                 each(1, &retain(room - taken), true);
                 // It is not one of the actors, so the guard has to spare it.
-                let last = if self.bound == Bound::CrowdedHost { 110 } else { 45 };
+                // The host lasts some 60 MB longer than it says.
+                let last = if self.bound == Bound::CrowdedHost { 170 } else { 45 };
                 let _ = cluster.session().attempt(&hold_array(last, "PERFORM pg_sleep(1)"));
             }
             Culprit::SharedBuffers => {
