@@ -33,6 +33,8 @@ const BETWEEN_URGENT_TRIES: Duration = Duration::from_millis(10);
 /// Between ticks, it rests this many times as long as its last look took: if it acts, and if it only warns.
 const REST_IF_ACTING: u32 = 2;
 const REST_IF_WARNING: u32 = 50;
+/// One slow look, as when a library's symbols are read, must not be followed by a long blindness.
+const LONGEST_REST_IF_ACTING: Duration = Duration::from_millis(20);
 /// An attempt is remembered for this long after it is over, in case the session has kept the memory.
 const REMEMBERED: Duration = Duration::from_secs(10);
 /// A session that cannot be stopped for this long is worth a word.
@@ -147,9 +149,15 @@ impl Collector {
         let before = cpu_time(false);
         self.handle_kernel_events();
         self.sample_processes(false)?;
+        // Shared memory that has been touched since the last tick would seem to be another program's.
+        self.survey(false);
         self.consult_guard(&self.read_host());
-        let rest = if self.options.guard.acts() { REST_IF_ACTING } else { REST_IF_WARNING };
-        self.guard.rested = Instant::now() + (cpu_time(false) - before) * rest;
+        let took = cpu_time(false) - before;
+        let rest = match self.options.guard.acts() {
+            true => (took * REST_IF_ACTING).min(LONGEST_REST_IF_ACTING),
+            false => took * REST_IF_WARNING,
+        };
+        self.guard.rested = Instant::now() + rest;
         Ok(())
     }
 
