@@ -162,11 +162,11 @@ impl Cgroup {
         fs::read_to_string(self.0.join(file)).unwrap().trim().parse().unwrap()
     }
 
-    /// What the kernel cannot take back without swap.
+    /// What the kernel cannot take back without swap, with the code that `pin` holds.
     fn unreclaimable(&self) -> u64 {
         let stat = fs::read_to_string(self.0.join("memory.stat")).unwrap();
         let figures = stat.lines().filter_map(|line| line.split_once(' '));
-        let kept = ["anon", "shmem", "kernel_stack", "pagetables", "slab_unreclaimable"];
+        let kept = ["anon", "shmem", "kernel_stack", "pagetables", "slab_unreclaimable", "unevictable"];
         figures.filter(|(name, _)| kept.contains(name)).map(|(_, bytes)| bytes.parse::<u64>().unwrap()).sum()
     }
 
