@@ -1,4 +1,4 @@
--- A script of 40,000 statements arrives as one message, and the parse trees of all of them stay until the last has run.
+-- A script of 60,000 statements arrives as one message, and the parse trees of all of them stay until the last has run.
 -- -v fix=1 sends 1,000 at a time.
 -- cause: long-statement
 \set ON_ERROR_STOP on
@@ -9,9 +9,9 @@ CREATE UNLOGGED TABLE prices (item int, shop int, amount numeric, note text);
 SELECT pg_backend_pid() AS pid \gset
 \echo @work :pid
 \if :{?fix}
-SELECT string_agg(:statement, '') FROM generate_series(1, 40000) g GROUP BY g / 1000 \gexec
+SELECT string_agg(:statement, '') FROM generate_series(1, 60000) g GROUP BY g / 1000 \gexec
 \else
-SELECT string_agg(:statement, '') FROM generate_series(1, 40000) g \gexec
+SELECT string_agg(:statement, '') FROM generate_series(1, 60000) g \gexec
 \endif
 \echo @done
 \! sleep 2

@@ -57,7 +57,9 @@ fn alone_the_guard_prevents_each_kill_that_can_be_prevented() {
 
 #[test]
 fn alone_each_reproducer_ends_in_a_kill_without_the_guard() {
-    let libraries = shell(&format!("ldd {}", module("llvmjit")));
-    let _compiler = pin(libraries.split_whitespace().filter(|word| word.contains("/libLLVM")));
+    let libraries = shell(&format!("ldd {} {}", module("llvmjit"), module("plpython3")));
+    let is_large =
+        |word: &&str| ["/libLLVM", "/libpython", "/libxml2"].iter().any(|name| word.contains(name));
+    let _code = pin(libraries.split_whitespace().filter(is_large));
     check_each(|reproducer| assert!(play(reproducer, false).1));
 }
