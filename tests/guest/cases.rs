@@ -157,7 +157,7 @@ impl Case {
                 each(1, &retain(room - taken), true);
                 // It is not one of the actors, so the guard has to spare it.
                 // The host lasts some 60 MB longer than it says.
-                let last = if self.bound == Bound::CrowdedHost { 170 } else { 45 };
+                let last = if self.bound == Bound::CrowdedHost { 170 } else { 60 };
                 let _ = cluster.session().attempt(&hold_array(last, "PERFORM pg_sleep(1)"));
             }
             Culprit::SharedBuffers => {
