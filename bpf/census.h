@@ -26,12 +26,18 @@ static __always_inline struct cgroup_subsys_state *memory_cgroup(struct task_str
 	return cgroup;
 }
 
+/* Whether this task is in the postmaster's own memory cgroup. */
+static __always_inline bool is_beside_postmaster(struct task_struct *task)
+{
+	struct cgroup_subsys_state *cgroup = memory_cgroup(task);
+	return postmaster_tgid && cgroup && cgroup == memory_cgroup((struct task_struct *)postmaster_task);
+}
+
 /* Whether an OOM kill of this task takes the postmaster with it. */
 static __always_inline bool is_in_oom_group(struct task_struct *task)
 {
 	struct mem_cgroup *cgroup = (struct mem_cgroup *)memory_cgroup(task);
-	return postmaster_tgid && cgroup && (void *)cgroup == memory_cgroup((struct task_struct *)postmaster_task) &&
-	       BPF_CORE_READ(cgroup, oom_group);
+	return is_beside_postmaster(task) && BPF_CORE_READ(cgroup, oom_group);
 }
 
 __noinline int levels_up(__u64 task)

@@ -89,6 +89,7 @@ enum event_kind {
 	EVENT_STATEMENT_END, /* struct statement_end */
 	EVENT_STACK,         /* struct stack, then its bytes; detail is the growth it stands for */
 	EVENT_KILL,          /* struct kill; detail is the signal */
+	EVENT_STOP,          /* struct header: a runtime signals the container; pid is the target's, detail the signal */
 	EVENT_OOM_VICTIM,    /* struct header */
 	EVENT_RESIDENT,      /* struct resident: one process in a census */
 	EVENT_SEGMENT,       /* struct segment: one file of shared memory in a census; detail is its size */

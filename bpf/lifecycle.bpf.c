@@ -1,7 +1,7 @@
 /* Births and deaths: fork, fatal signals, OOM kills and exit. */
 #include "census.h"
 
-enum { SIGQUIT = 3, SIGILL = 4, SIGABRT = 6, SIGBUS = 7, SIGKILL = 9, SIGSEGV = 11 };
+enum { SIGINT = 2, SIGQUIT = 3, SIGILL = 4, SIGABRT = 6, SIGBUS = 7, SIGKILL = 9, SIGSEGV = 11, SIGTERM = 15 };
 
 SEC("tp_btf/sched_process_fork")
 int BPF_PROG(on_fork, struct task_struct *parent, struct task_struct *child)
@@ -31,6 +31,25 @@ static __always_inline bool is_oom_daemon(const char *command)
 	       is_called(command, "earlyoom") || is_called(command, "nohang");
 }
 
+static __always_inline bool is_container_runtime(const char *command)
+{
+	return is_called(command, "runc") || is_called(command, "crun") || is_called(command, "youki") ||
+	       is_called(command, "crio") || is_called(command, "containerd-shim");
+}
+
+/* A runtime stops a container by signalling its first process, which need not be the postmaster. */
+static __always_inline void note_container_stop(int signal, struct task_struct *target)
+{
+	char sender[COMMAND_LEN];
+	bpf_get_current_comm(sender, sizeof(sender));
+	if (!is_container_runtime(sender) || !is_beside_postmaster(target))
+		return;
+	struct header stop = { .kind = EVENT_STOP, .at = bpf_ktime_get_boot_ns(), .detail = signal };
+	stop.pid = pid_at_level(target, tracer_level);
+	if (bpf_ringbuf_output(&events, &stop, sizeof(stop), BPF_RB_FORCE_WAKEUP))
+		__sync_fetch_and_add(&lost_events, 1);
+}
+
 /* The last task that the kernel sent SIGKILL, of those whose death ends the cluster. */
 __u64 doomed_task;
 
@@ -38,6 +57,8 @@ __u64 doomed_task;
 SEC("tp_btf/signal_generate")
 int BPF_PROG(on_signal_sent, int signal, void *info, struct task_struct *target)
 {
+	if (signal == SIGINT || signal == SIGTERM || signal == SIGQUIT || signal == SIGKILL)
+		note_container_stop(signal, target);
 	/*
 	 * Skip a signal that the process raises itself: it has no sender, and an embedded JVM raises them
 	 * on purpose.

@@ -11,11 +11,14 @@ use clap::{
     parser::ValueSource,
 };
 
-use super::guard_flags::GuardFlags;
+use super::{
+    guard_flags::GuardFlags,
+    recording_flags::{RecordingChoice, RecordingRange},
+};
 use crate::{
     domain::{
         guard::Rules,
-        records::{Level, Pid},
+        records::{Level, Pid, Pod},
         sql::{Disclosure, Literals},
         units::{MB, TypedTime, parse_age, parse_duration, parse_size},
     },
@@ -83,9 +86,8 @@ pub enum Command {
     Trace(Trace),
     /// Show a recording on the screen
     Replay {
-        /// A recording, a directory of them, or - for standard input
-        #[arg(value_name = "FILE|DIR")]
-        path: PathBuf,
+        #[command(flatten)]
+        recording: RecordingChoice,
         /// Where to start, such as 14:03, "10m ago" or a timestamp from the log [default: the end]
         #[arg(long, value_name = "TIME")]
         at: Option<TypedTime>,
@@ -148,6 +150,9 @@ pub struct TargetFlags {
     /// The one with this data directory
     #[arg(short = 'D', long, value_name = "PGDATA")]
     pgdata: Option<PathBuf>,
+    /// The one in this Kubernetes pod; add /CONTAINER if it has several
+    #[arg(long, value_name = "NAMESPACE/NAME")]
+    pod: Option<Pod>,
 }
 
 impl TargetFlags {
@@ -155,6 +160,7 @@ impl TargetFlags {
         let named = self.pid_of.clone().map(Target::Named);
         named
             .or(self.pid.map(Target::Pid))
+            .or(self.pod.clone().map(Target::Pod))
             .or(self
                 .pgdata
                 .as_ref()
@@ -302,19 +308,6 @@ pub struct Size {
     pub format: SnapshotFormat,
 }
 
-#[derive(Args)]
-pub struct RecordingRange {
-    /// A recording, a directory of them, or - for standard input
-    #[arg(value_name = "FILE|DIR")]
-    pub path: PathBuf,
-    /// Start here, such as at 14:03, "10m ago" or a timestamp from the log
-    #[arg(long, value_name = "TIME")]
-    pub from: Option<TypedTime>,
-    /// End here
-    #[arg(long, value_name = "TIME")]
-    pub to: Option<TypedTime>,
-}
-
 #[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
 pub enum SnapshotFormat {
     #[default]
@@ -380,7 +373,10 @@ fn parse_address(text: &str) -> Result<SocketAddr, String> {
     match text.strip_prefix(':').unwrap_or(text).parse::<u16>() {
         Ok(port) => Ok((Ipv4Addr::LOCALHOST, port).into()),
         // Names are not looked up, which a static binary cannot do as the host does.
-        Err(_) => (text.replace("localhost", "127.0.0.1").parse::<SocketAddr>().ok())
-            .ok_or_else(|| "expected a port, or an address such as 0.0.0.0:9753 or [::]:9753".to_owned()),
+        Err(_) => (text.rsplit_once(':').and_then(|(host, port)| {
+            let host = host.trim_matches(['[', ']']).replace("localhost", "127.0.0.1");
+            Some(SocketAddr::new(host.parse().ok()?, port.parse().ok()?))
+        }))
+        .ok_or_else(|| "expected a port, or an address such as 0.0.0.0:9753 or [::]:9753".to_owned()),
     }
 }

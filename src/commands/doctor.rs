@@ -1,6 +1,6 @@
 //! Tries each thing that pgmemtrace relies on, and says how to get what is missing.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::print;
 use crate::{
@@ -9,8 +9,9 @@ use crate::{
     observe::{
         calls::trial,
         collect::{Collector, Options},
-        kernel::{Tracer, features::Features, privileges},
-        target::Target,
+        kernel::{Cgroups, KernelLog, Tracer, features::Features, privileges},
+        process::read_stat,
+        target::{POD_LOGS, Target, pids, pod_logs},
     },
     view::{
         present::{self, Document},
@@ -21,6 +22,14 @@ use crate::{
 #[derive(Default)]
 struct Checks(Vec<(&'static str, Option<String>)>);
 
+/// One of these runs on every node, outside any pod.
+const NODE_PROGRAMS: [&str; 5] = ["kubelet", "containerd", "containerd-shim", "crio", "conmon"];
+
+/// The kubelet gives every container this variable.
+fn is_in_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}
+
 impl Checks {
     fn add(&mut self, subject: &str, outcome: Result<String>) -> bool {
         let (mark, text) = outcome
@@ -28,6 +37,22 @@ impl Checks {
             .map_or_else(|error| ("missing", format!("{error:#}")), |text| ("ok", text.clone()));
         self.0.push((mark, Some(format!("{subject}: {text}"))));
         outcome.is_ok()
+    }
+
+    /// What a pod's spec has to grant.
+    fn pod(&mut self) {
+        for capability in privileges::FOR_RECORDING.iter().filter(|capability| !capability.is_held()) {
+            let (name, purpose) = (capability.name, capability.purpose);
+            self.add("Capability", Err(anyhow!("add {name} to securityContext.capabilities, for {purpose}")));
+        }
+        let sees_node = pids().filter_map(read_stat).any(|stat| NODE_PROGRAMS.contains(&&*stat.comm));
+        let processes = sees_node.then(|| "the node's are in sight".to_owned());
+        self.add("Processes", processes.context("set hostPID: true to see other pods"));
+        let names = pod_logs().map(|_| format!("they come from {POD_LOGS}"));
+        self.add("Names of pods", names.with_context(|| format!("mount the node's {POD_LOGS}")));
+        // A container's own mount does not reach up to its pod's cgroup.
+        let cgroups = Cgroups::of(std::process::id()).pod_uid.map(|_| "the node's are in sight".to_owned());
+        self.add("Cgroups", cgroups.context("mount the node's /sys/fs/cgroup"));
     }
 
     fn kernel(&mut self) -> bool {
@@ -45,6 +70,13 @@ impl Checks {
             None => "uprobes work; under seccomp, this kernel cannot show what is outstanding".to_owned(),
         });
         self.add("Call tracing", calls);
+        let log = KernelLog::open().map(|log| match log {
+            KernelLog::Device(_) => "/dev/kmsg can be read".to_owned(),
+            KernelLog::Syslog { .. } => {
+                "/dev/kmsg cannot be read, and the syslog call stands in for it".to_owned()
+            }
+        });
+        self.add("The kernel's log", log);
         let refused = privileges::protect_from_oom();
         let protection = if refused.is_empty() {
             Ok("memory is locked, and the OOM killer will spare it".to_owned())
@@ -91,8 +123,12 @@ impl Checks {
 }
 
 pub fn run(target: &Target) -> Result<()> {
-    privileges::require()?;
     let mut checks = Checks::default();
+    if is_in_pod() {
+        checks.pod();
+    } else {
+        privileges::require()?;
+    }
     let has_bpf = checks.kernel();
     let cluster = checks.cluster(target);
     // With no cluster named, the host alone is worth checking.

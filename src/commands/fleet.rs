@@ -191,7 +191,7 @@ impl<'a> Fleet<'a> {
                 cluster.identity = Identity::of(&postmaster);
                 continue;
             }
-            let names = cluster_names(postmaster.port, postmaster.data_id);
+            let names = cluster_names(postmaster.pod.as_ref(), postmaster.port, postmaster.data_id);
             let name =
                 names.into_iter().find(|name| self.followed.iter().all(|cluster| cluster.name != *name));
             match (checks, name) {

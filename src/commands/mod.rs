@@ -9,6 +9,7 @@ mod live;
 mod offline;
 mod record;
 mod recorder;
+mod recording_flags;
 mod trace;
 mod watch;
 
@@ -54,7 +55,7 @@ pub fn run(cli: Cli) -> Result<()> {
         Some(Command::Snapshot { source, format }) => snapshot(&source, format),
         Some(Command::Record(arguments)) => record::run(&arguments),
         Some(Command::Trace(arguments)) => trace::run(&arguments),
-        Some(Command::Replay { path, at }) => offline::replay(&path, at),
+        Some(Command::Replay { recording, at }) => offline::replay(&recording, at),
         Some(Command::Report { range, format, baseline }) => {
             offline::report(&range, format, baseline.as_deref())
         }

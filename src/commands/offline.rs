@@ -2,28 +2,60 @@
 
 use std::{
     io::{self, IsTerminal, Write},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 
-use super::{block_on, print, to_stdout};
+use super::{
+    block_on, print,
+    recording_flags::{RecordingChoice, RecordingRange},
+    to_stdout,
+};
 use crate::{
-    commands::cli::{ExportFormat, RecordingRange, ReportFormat, Size, SnapshotFormat},
+    commands::cli::{ExportFormat, ReportFormat, Size, SnapshotFormat},
     domain::units::{Time, TypedTime},
     explain::{findings, sizing::Scenario},
     store::recording::Recording,
     view::{
         export::{self, Weight},
+        overview::{self, RecordedCluster},
         playback::{Player, Reading},
         report::{self, Comparison, Report},
         sizing, tui,
     },
 };
 
-pub fn replay(path: &Path, at: Option<TypedTime>) -> Result<()> {
-    let player =
-        Player::open(Recording::open(path)?, |range| at.map_or(Ok(Time::MAX), |at| at.inside(range)))?;
+fn list_clusters(
+    root: &Path,
+    directories: &[PathBuf],
+    from: Option<TypedTime>,
+    to: Option<TypedTime>,
+    format: ReportFormat,
+) -> Result<()> {
+    // One cluster's damaged files must not hide the others.
+    let (clusters, mut errors): (Vec<_>, Vec<_>) =
+        directories.iter().map(|directory| RecordedCluster::read(directory, from, to)).partition_result();
+    if clusters.is_empty() {
+        return Err(errors.remove(0));
+    }
+    errors.iter().for_each(|error| log::warn!("pgmemtrace: {error:#}"));
+    let document = overview::document(root, &clusters);
+    match format {
+        ReportFormat::Text => print(&document),
+        ReportFormat::Json => to_stdout(|out| Ok(writeln!(out, "{:#}", overview::json(&clusters))?)),
+        ReportFormat::Html => {
+            to_stdout(|out| Ok(out.write_all(report::html::plain_page("Recordings", &document).as_bytes())?))
+        }
+    }
+}
+
+pub fn replay(choice: &RecordingChoice, at: Option<TypedTime>) -> Result<()> {
+    if let Some(directories) = choice.undecided()? {
+        return list_clusters(&choice.path, &directories, None, None, ReportFormat::Text);
+    }
+    let player = Player::open(choice.open()?, |range| at.map_or(Ok(Time::MAX), |at| at.inside(range)))?;
     if io::stdout().is_terminal() {
         return block_on(tui::replay(player));
     }
@@ -32,8 +64,13 @@ pub fn replay(path: &Path, at: Option<TypedTime>) -> Result<()> {
 }
 
 pub fn report(range: &RecordingRange, format: ReportFormat, baseline: Option<&Path>) -> Result<()> {
-    let reading = Reading::open(&range.path, range.from, range.to)?;
-    let baseline = baseline.map(|path| Report::read(&Reading::open(path, None, None)?, false)).transpose()?;
+    if let Some(directories) = range.recording.undecided()? {
+        return list_clusters(&range.recording.path, &directories, range.from, range.to, format);
+    }
+    let reading = range.reading()?;
+    let baseline = baseline
+        .map(|path| Report::read(&Reading::open(&Recording::open(path)?, None, None)?, false))
+        .transpose()?;
     let report = Report::read(&reading, format == ReportFormat::Json)?;
     let comparison = baseline.map(|baseline| Comparison::new(&baseline, &report));
     let comparison = comparison.as_ref();
@@ -47,7 +84,7 @@ pub fn report(range: &RecordingRange, format: ReportFormat, baseline: Option<&Pa
 }
 
 pub fn size(Size { range, memory, connections, settings, format }: Size) -> Result<()> {
-    let workload = sizing::read(&Reading::open(&range.path, range.from, range.to)?)?;
+    let workload = sizing::read(&range.reading()?)?;
     let scenario = Scenario { settings, connections, memory };
     let answer = workload.size(&scenario);
     match format {
@@ -59,7 +96,7 @@ pub fn size(Size { range, memory, connections, settings, format }: Size) -> Resu
 }
 
 pub fn export(range: &RecordingRange, format: ExportFormat, weight: Weight) -> Result<()> {
-    let reading = Reading::open(&range.path, range.from, range.to)?;
+    let reading = range.reading()?;
     to_stdout(|out| match format {
         ExportFormat::Csv => export::csv::write(&reading, out),
         ExportFormat::Folded => export::write_folded(&export::stacks(&reading, weight)?, out),

@@ -44,12 +44,11 @@ pub struct Alerts {
 
 impl Alert {
     fn new(kind: &str, at: Time, line: String, details: Value, model: &Model) -> Self {
-        let cluster = &model.state.cluster;
         let fields = json!({
             "event": kind,
             "at": at,
             "summary": line,
-            "cluster": { "pid": cluster.pid, "port": cluster.port, "data_directory": cluster.data_directory },
+            "cluster": json::identity(&model.state.cluster),
         });
         Self { line, json: json::with_fields(details, fields) }
     }

@@ -3,6 +3,7 @@
 pub mod alerts;
 pub mod export;
 pub mod logging;
+pub mod overview;
 pub mod playback;
 pub mod present;
 pub mod report;

@@ -49,7 +49,7 @@ impl Case {
         let mut stage = self.stage(Some(&[]));
         let inherited = proc_bytes(stage.cluster.pid, "status", "RssAnon");
         stage.start(self);
-        wait_for("the kill", || shell("dmesg -t").contains("(postgres) total-vm").then_some(()));
+        wait_for("the kill", || kernel_messages().contains("(postgres) total-vm").then_some(()));
         stage.actors.programs.clear();
         let recorder = stage.recorder.take().unwrap();
         recorder.wait_for_events("death", 1);

@@ -21,7 +21,7 @@ impl Report {
 
     /// The one that ends with the kill of `pid`.
     pub fn of(pid: u32) -> Self {
-        let log = shell("dmesg -t");
+        let log = kernel_messages();
         let reports = log.split(" invoked oom-killer");
         Self(
             reports

@@ -69,7 +69,7 @@ fn a_host_wide_kill_is_saved_by_the_live_screen() {
     let mut live = Terminal::open(&cluster.tool(&[]), 200, 50);
     let tracer = live.wait_for("q quit").child.0.id();
     assert!(
-        fs::read_to_string(format!("/proc/{tracer}/oom_score_adj")).unwrap() == "-1000\n"
+        fs::read_to_string(format!("/proc/{tracer}/oom_score_adj")).unwrap() == "-999\n"
             && proc_bytes(tracer, "status", "VmLck") > 0
     );
     let victim = std::thread::scope(|scope| {

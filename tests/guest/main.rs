@@ -7,6 +7,7 @@ mod earlyoom;
 mod guard;
 mod kernel_log;
 mod kills;
+mod kubernetes;
 mod limits;
 mod nearest;
 mod reproducers;

@@ -71,7 +71,49 @@ fn every_cluster_is_recorded_and_prometheus_scrapes_them() {
         clusters.len() == 2
             && [&one, &two].iter().all(|cluster| clusters.contains(&cluster.data.display().to_string()))
     );
-    assert!(refusal(pgmemtrace(["report"]).arg(&directory)).contains("name one of"));
+    assert!(refusal(pgmemtrace(["size"]).arg(&directory)).contains("name one of"));
+    assert!(
+        refusal(pgmemtrace(["report", "--pod", "db/pg-0"]).arg(&directory))
+            .contains("no recording of the pod")
+    );
+}
+
+#[test]
+fn a_whole_directory_lists_its_clusters_with_the_deaths_of_every_run() {
+    let (_namespace, first) = empty_namespace();
+    let (mut crashing, quiet) = (cluster_within(first, &[]).started(), cluster_within(first, &[]).started());
+    let directory = quiet.path("all");
+    // A key frame holds ten deaths, and only those since its recorder started.
+    for crashes in [12, 1] {
+        let mut recorder =
+            Running::start(inside(first, &["record", "--all", "--dir"]).arg(&directory), "recording");
+        for _ in 0..crashes {
+            let session = crashing.session();
+            run(within(first, "kill").args(["-KILL", &session.pid.to_string()]));
+            recorder.wait_for_line("open again");
+            crashing.wait_until_ready();
+        }
+        recorder.stop_inside();
+    }
+    let list = report(&directory);
+    assert_eq!(list.list("clusters").len(), 2);
+    for cluster in list.list("clusters") {
+        let times =
+            |report: &Value| Vec::from_iter(report.list("deaths").iter().map(|death| death["at"].clone()));
+        assert_eq!(times(cluster), times(&report(cluster.text("directory").as_ref())));
+        let is_crashing = cluster.text("data_directory") == crashing.data.to_str().unwrap();
+        assert_eq!(times(cluster).len(), if is_crashing { 13 } else { 0 });
+    }
+    for command in ["report", "replay"] {
+        let text = run(pgmemtrace([command]).arg(&directory));
+        assert!(text.starts_with("2 clusters") && text.matches("SIGKILL").count() == 13, "{text}");
+    }
+}
+
+#[test]
+fn the_chart_has_the_programs_version() {
+    let chart = fs::read_to_string(packaging("chart/Chart.yaml")).unwrap();
+    assert!(chart.contains(&format!("version: {0}\nappVersion: {0}\n", env!("CARGO_PKG_VERSION"))));
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod guard;
 mod incidents;
 mod ledger;
 mod outputs;
+mod patroni;
 mod plans;
 mod platforms;
 mod recordings;

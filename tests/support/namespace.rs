@@ -16,9 +16,17 @@ pub fn inside(pid: u32, arguments: &[&str]) -> Command {
     command
 }
 
-/// A PID namespace with nothing in it, and the pid of its first process.
+/// A PID namespace with nothing in it, and the pid of its first process, which leaves no orphan a zombie.
 pub fn empty_namespace() -> (Guard, u32) {
-    let guard = Guard::spawn(Command::new("bash").args(["-c", CONTAINER, "-", "sleep", "3600"]));
+    let guard = Guard::spawn(Command::new("bash").args([
+        "-c",
+        CONTAINER,
+        "-",
+        "env",
+        "--ignore-signal=CHLD",
+        "sleep",
+        "3600",
+    ]));
     let first = wait_for("the namespace", || {
         children(guard.0.id())
             .pop()

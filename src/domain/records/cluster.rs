@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Pid, Settings, is_default};
+use super::{Pid, Pod, PodScope, Settings, WorkingSet, describe_cgroup, is_default};
 use crate::domain::text::Text;
 
 /// The values of `Cluster::allocator` for the allocators whose books can be read.
@@ -25,6 +25,7 @@ pub struct Cluster {
     pub port: Option<u16>,
     pub name: Option<Text>,
     pub container: Option<Text>,
+    pub pod: Option<Pod>,
     pub allocator: Option<Text>,
     pub configuration: Option<Configuration>,
     /// What cannot be measured here, each with its reason.
@@ -143,7 +144,7 @@ impl Limit {
     }
 
     pub fn name(&self) -> &'static str {
-        if self.cgroup.is_some() { "cgroup" } else { "host" }
+        self.cgroup.as_ref().map_or("host", |cgroup| PodScope::of(cgroup).map_or("cgroup", PodScope::name))
     }
 
     /// "the host's memory", or "memory.high of cgroup /db".
@@ -151,7 +152,7 @@ impl Limit {
         match (&self.cgroup, self.kind) {
             (_, LimitKind::Commit) => "the host's commit limit".to_owned(),
             (Some(name), LimitKind::Throttle) => format!("memory.high of cgroup {name}"),
-            (Some(name), _) => format!("cgroup {name}"),
+            (Some(name), _) => describe_cgroup(name),
             (None, _) => "the host's memory".to_owned(),
         }
     }
@@ -190,6 +191,8 @@ pub struct Host {
     /// The cluster's own /dev/shm.
     pub dev_shm_size: Option<u64>,
     pub dev_shm_free: Option<u64>,
+    /// That of the cluster's container, if it is in a pod.
+    pub working_set: Option<WorkingSet>,
 }
 
 impl Host {

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Alarm, Census, ContextTotal, Counters, Execution, Intervention, Ledger, Pid, Profile, Program, Session,
-    Settings, Tags, Team, is_default,
+    Alarm, Census, ContainerStop, ContextTotal, Counters, Execution, Intervention, Ledger, Pid, Profile,
+    Program, Session, Settings, Tags, Team, is_default,
 };
 use crate::domain::{text::Text, units::Time};
 
@@ -44,6 +44,7 @@ pub enum EventKind {
         pid: Pid,
         bytes: u64,
     },
+    ContainerStop(ContainerStop),
     Notice(Text),
 }
 
@@ -84,6 +85,16 @@ pub struct Death {
     pub also_killed: Option<u64>,
     /// Only an OOM kill has this.
     pub census: Option<Box<Census>>,
+    /// Set where the SIGKILL was a container runtime's.
+    pub stop: Option<ContainerStop>,
+    /// The `sender` was the container's first process, with whose end the kernel ends all the others.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ended_with_container: bool,
+    /// `memory.oom.group` made the kill take the postmaster too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_group_kill: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub in_pod: bool,
 }
 
 impl Death {

@@ -12,6 +12,7 @@ mod execution;
 mod groups;
 mod growth;
 mod guard;
+mod pod;
 mod profile;
 mod unknown;
 
@@ -28,6 +29,7 @@ pub use self::{
     groups::{StatementGroup, StatementGroups},
     growth::*,
     guard::*,
+    pod::*,
     profile::{Profile, Profiler},
     unknown::{known_items, known_or_none},
 };

@@ -143,6 +143,18 @@ impl TypedTime {
             .unwrap_or(*range.end())
     }
 
+    /// The times from `from` to `to`. An end that is not given is open.
+    pub fn between(
+        from: Option<Self>,
+        to: Option<Self>,
+        range: &RangeInclusive<Time>,
+    ) -> anyhow::Result<RangeInclusive<Time>> {
+        let times =
+            from.map_or(Time::MIN, |from| from.within(range))..=to.map_or(Time::MAX, |to| to.within(range));
+        anyhow::ensure!(!times.is_empty(), "--from ({}) is after --to ({})", times.start(), times.end());
+        Ok(times)
+    }
+
     /// Like `within`, but a time outside the range is an error. A minute's grace allows for a time typed
     /// without seconds.
     pub fn inside(self, range: &RangeInclusive<Time>) -> anyhow::Result<Time> {

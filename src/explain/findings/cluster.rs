@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::{Finding, LARGE, Severity, Tense, is_near_limit};
+use super::{Finding, LARGE, Severity, Tense, is_near_limit, kubernetes::huge_page_resource};
 use crate::{
     domain::{
         records::LimitKind,
@@ -33,15 +33,20 @@ fn page_tables(model: &Model, tense: Tense) -> Option<Finding> {
         None => "vm.nr_hugepages".to_owned(),
     };
     let is_sysv = configuration.is_some_and(|configuration| configuration.has_sysv_memory == Some(true));
+    let page_size =
+        configuration.and_then(|configuration| configuration.huge_page_size).or(state.host.huge_page_size)?;
+    let in_container = match (&state.cluster.pod, &state.cluster.container) {
+        (Some(_), _) => format!(
+            " The pool is the node's, whose kubelet has to be restarted, and the container needs {} in resources.limits.",
+            huge_page_resource(state.shared.size, page_size)
+        ),
+        (None, Some(_)) => " Its container has to be allowed huge pages too.".to_owned(),
+        (None, None) => String::new(),
+    };
     let remedy = format!(
-        "Set {pool} = {pages}{} and huge_pages = on, then restart.{} Or pool connections: each one pays for \
+        "Set {pool} = {pages}{} and huge_pages = on, then restart.{in_container} Or pool connections: each one pays for \
          the buffers that it touches.",
         if is_sysv { ", shared_memory_type = mmap" } else { "" },
-        if state.cluster.container.is_some() {
-            " Its container has to be allowed huge pages too."
-        } else {
-            ""
-        },
     );
     if saving < LARGE / 2 {
         // Huge pages would save a small server little, so it is told only if it seems to have meant to use

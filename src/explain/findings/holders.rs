@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::{
     Finding, FindingPart, LARGE, NOTABLE, Severity, Tense,
     holdings::{self, Holding, Source},
-    is_large_in_sum, who,
+    is_large_in_sum, kubernetes, who,
     wording::{evidence, remedy},
 };
 use crate::{
@@ -49,10 +49,14 @@ fn room_for_shared(model: &Model, bytes: u64) -> Option<(String, bool)> {
     let (host, configuration) = (&model.state.host, model.state.cluster.configuration);
     let (total, free) = host.dev_shm_size.zip(host.dev_shm_free)?;
     let line = format!(
-        "It lies in /dev/shm, which holds {} and has {} free. When that is full the statement fails: Docker gives it \
-         64 MB unless --shm-size says more",
+        "It lies in /dev/shm, which holds {} and has {} free. When that is full the statement fails: {}",
         size(total),
-        size(free)
+        size(free),
+        if model.state.cluster.pod.is_some() {
+            kubernetes::DEV_SHM
+        } else {
+            "Docker gives it 64 MB unless --shm-size says more"
+        }
     );
     let is_elsewhere = configuration.is_some_and(|configuration| configuration.uses_dev_shm == Some(false));
     (!is_elsewhere).then_some((line, bytes > total / 2))

@@ -4,12 +4,14 @@ use itertools::Itertools;
 
 use super::{
     Finding, Severity,
+    kubernetes::stop_remedy,
     verdict::{Diagnosis, Verdict},
 };
 use crate::{
     domain::{
         records::{Cause, EventKind},
-        units::size,
+        text::or_blank,
+        units::{size, span},
     },
     explain::{
         blame::{Blame, Holder},
@@ -44,6 +46,19 @@ impl PostMortem {
                 format!("Short of memory, {signal}{sender} killed {name}{more}")
             }
             Cause::OomKill => format!("The OOM killer took {name}{more}"),
+            Cause::Killed if let Some(stop) = death.stop => {
+                let waited = (stop.signal != libc::SIGKILL)
+                    .then(|| format!(", {} after asking it to stop", span(self.at.since(stop.at))));
+                format!("{} killed the container with {name}{more}{}", stop.stopper(), or_blank(waited))
+            }
+            Cause::Killed
+                if let Some(first) = death.sender.as_ref().filter(|_| death.ended_with_container) =>
+            {
+                format!(
+                    "The container's first process, {} (pid {}), ended and took {name}{more}",
+                    first.name, first.pid
+                )
+            }
             Cause::Killed => format!("{signal}{sender} killed {name}{more}"),
             Cause::Crash => format!("{signal}{sender} crashed {name}{more}"),
         }
@@ -64,6 +79,12 @@ impl PostMortem {
         };
         match self.death.cause {
             Cause::OomKill => self.with_blame(plain(OOM_KILL, "")),
+            Cause::Killed if let Some(stop) = &self.death.stop => {
+                plain("killed", &stop_remedy(stop, self.at.since(stop.at)))
+            }
+            Cause::Killed if self.death.ended_with_container => {
+                plain("killed", "This was not the OOM killer. That program's own log says why it ended.")
+            }
             Cause::Killed => plain(
                 "killed",
                 "This was not the kernel's OOM killer. SIGKILL restarts the whole cluster: use \
@@ -77,7 +98,7 @@ impl PostMortem {
 
     fn with_blame(&self, finding: Finding) -> Finding {
         let blame = Blame::of(self);
-        let Verdict { summary, remedy, cause, setting } = Verdict::of(&blame, &self.death.victim);
+        let Verdict { summary, remedy, cause, setting } = Verdict::of(&blame, self);
         let culprits = blame.culprits.iter().flat_map(|share| match &share.holder {
             Holder::Sessions(group) if blame.pid().is_none() => &group.pids[..],
             _ => &[],

@@ -6,6 +6,7 @@ mod holdings;
 mod idle;
 mod incidents;
 mod interventions;
+mod kubernetes;
 mod leak;
 mod on_disk;
 mod ranking;
@@ -125,7 +126,7 @@ pub struct Finding {
 impl Finding {
     /// Whether it tells of one event, and not of a state.
     pub fn is_of_event(&self) -> bool {
-        incidents::IDS.contains(&self.id) || self.id == interventions::ID
+        incidents::IDS.contains(&self.id) || [interventions::ID, kubernetes::EVICTED].contains(&self.id)
     }
 
     /// A key for sorting, in which the most important finding is lowest.
@@ -217,6 +218,7 @@ pub fn find(model: &Model, tense: Tense) -> Vec<Finding> {
     }
     findings.extend(incidents::find(model));
     findings.extend(interventions::find(model));
+    findings.extend(kubernetes::find(model, tense));
     findings.iter_mut().for_each(|finding| finding.pids.truncate(MOST_PIDS));
     shortlist(findings)
 }

@@ -1,15 +1,15 @@
 //! The blame for an OOM kill in words, and its remedy.
 
-use super::{retention, wording::remedy};
+use super::{kubernetes, retention, wording::remedy};
 use crate::{
     domain::{
-        records::LastState,
         text::{counted, or_blank},
         units::{Total, size},
     },
     explain::{
         blame::{Blame, Holder, Party, Share, bytes_of},
         causes::{Account, Place},
+        model::PostMortem,
     },
 };
 
@@ -78,7 +78,8 @@ fn sessions(culprits: &[Share]) -> String {
 }
 
 impl Verdict {
-    pub fn of(blame: &Blame, victim: &LastState) -> Self {
+    pub fn of(blame: &Blame, post_mortem: &PostMortem) -> Self {
+        let victim = &post_mortem.death.victim;
         let Some(first) = blame.culprits.first() else {
             return Self {
                 summary: "Too little is known to say what filled the memory".to_owned(),
@@ -169,6 +170,9 @@ impl Verdict {
         let second = blame.shares.iter().find(|share| !is_blamed(share));
         if let Some(second) = second.filter(|second| second.bytes >= bytes_of(&blame.shares) / 4) {
             verdict.summary += &format!(". Besides, {} had {}", second.holder.name(), size(second.bytes));
+        }
+        if post_mortem.death.in_pod {
+            verdict.remedy = kubernetes::kill_remedy(post_mortem, blame, verdict.remedy);
         }
         verdict
     }

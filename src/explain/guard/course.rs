@@ -24,9 +24,13 @@ impl Pressure {
         self.headroom > 3 * self.reserve()
     }
 
+    pub(super) fn in_sessions(&self) -> u64 {
+        bytes_of(&self.holders)
+    }
+
     /// How much more the sessions have than at `before`, and how much more other programs have.
     pub(super) fn growth_since(&self, before: &Self) -> (u64, u64) {
-        let in_sessions = bytes_of(&self.holders).saturating_sub(bytes_of(&before.holders));
+        let in_sessions = self.in_sessions().saturating_sub(before.in_sessions());
         (in_sessions, self.outside.saturating_sub(before.outside))
     }
 }

@@ -78,7 +78,7 @@ impl Guard {
 
     /// The sessions that are the cause, the largest first.
     fn culprits<'a>(&self, now: &'a Pressure) -> Result<Vec<&'a Holder>, Restraint> {
-        let (calm, reserve, in_sessions) = (self.course.calm(now), now.reserve(), bytes_of(&now.holders));
+        let (calm, reserve, in_sessions) = (self.course.calm(now), now.reserve(), now.in_sessions());
         let (by_sessions, by_others) = now.growth_since(calm);
         let has_outgrown_others = by_sessions >= reserve && by_sessions > by_others;
         if now.outside > in_sessions.max(reserve) && !has_outgrown_others {

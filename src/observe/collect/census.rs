@@ -35,6 +35,8 @@ pub struct Surroundings {
     shared: Shared,
     /// How far the nearest limit's cgroup is above the cluster's own.
     levels_up: Option<usize>,
+    pub in_pod: bool,
+    pub kills_as_group: bool,
 }
 
 /// A process that is not the cluster's.
@@ -59,7 +61,13 @@ pub struct Count {
 impl Surroundings {
     pub fn new(host: &Host, shared: &Shared, cgroups: &Cgroups) -> Self {
         let levels_up = host.limit.cgroup.as_ref().and_then(|name| cgroups.level_of(name));
-        Self { host: host.clone(), shared: shared.clone(), levels_up }
+        Self {
+            host: host.clone(),
+            shared: shared.clone(),
+            levels_up,
+            in_pod: cgroups.pod_uid.is_some(),
+            kills_as_group: cgroups.kills_as_group,
+        }
     }
 
     /// The limit that was hit, and how far up its cgroup is. Where the kernel does not say, it is the nearest.

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::census::{Count, Surroundings};
 use crate::{
     domain::{
-        records::{Cause, ContextTotal, Death, Event, EventKind, LastState, Pid},
+        records::{Cause, ContainerStop, ContextTotal, Death, Event, EventKind, LastState, Pid},
         units::Time,
     },
     observe::kernel::{LoggedKill, bpf},
@@ -25,6 +25,16 @@ pub struct Fallen {
     pub death: Death,
 }
 
+impl Fallen {
+    /// The processes whose OOM kill would explain this death: itself and, for a SIGKILL from the kernel, the sender.
+    /// That may be the container's first process, whose end takes all the others.
+    pub fn killed_pids(&self) -> Vec<Pid> {
+        let Death { cause, sender, victim, .. } = &self.death;
+        let sender = sender.iter().filter(|sender| *cause == Cause::OomKill && !sender.is_oom_daemon);
+        sender.map(|sender| sender.pid).chain([victim.pid]).collect()
+    }
+}
+
 /// Deaths that are not yet recorded, because the kernel's report and the other exits are still to come.
 pub struct Crash {
     pub noticed: Instant,
@@ -32,6 +42,8 @@ pub struct Crash {
     /// Every process that the cluster had.
     pub members: FxHashMap<Pid, LastState>,
     pub took_postmaster: bool,
+    /// Set if a container runtime had just sent SIGKILL.
+    pub stop: Option<ContainerStop>,
     /// It took only processes that were already being ended for an earlier crash, and so is a part of that one.
     pub is_aftermath: bool,
 }
@@ -114,10 +126,14 @@ impl Crash {
         counted: Option<(Count, Pid)>,
         around: &Surroundings,
     ) -> Vec<Event> {
-        for Fallen { death, .. } in &mut self.fallen {
+        for fallen in &mut self.fallen {
+            let is_confirmed = fallen.killed_pids().into_iter().any(&is_confirmed);
+            let death = &mut fallen.death;
             shorten(&mut death.victim);
-            if death.cause == Cause::OomKill && !death.is_by_oom_daemon() && !is_confirmed(death.victim.pid) {
+            death.in_pod = around.in_pod;
+            if death.cause == Cause::OomKill && !death.is_by_oom_daemon() && !is_confirmed {
                 death.cause = Cause::Killed;
+                death.ended_with_container = self.took_postmaster && death.sender.is_some();
             }
         }
         let (count, first_doomed) = counted.unzip();
@@ -125,6 +141,14 @@ impl Crash {
         if let Some(mut first) = self.take_shared_fate(chosen) {
             if first.death.cause == Cause::OomKill && !self.is_aftermath {
                 self.add_census(&mut first.death, count, kill, around);
+            }
+            let death = &mut first.death;
+            match death.cause {
+                Cause::OomKill => {
+                    death.is_group_kill =
+                        self.took_postmaster && around.kills_as_group && !death.is_by_oom_daemon()
+                }
+                _ => death.stop = self.stop,
             }
             self.fallen.push(first);
         }

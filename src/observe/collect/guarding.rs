@@ -150,7 +150,7 @@ impl Collector {
         self.handle_kernel_events();
         self.sample_processes(false)?;
         // Shared memory that has been touched since the last tick would seem to be another program's.
-        self.survey(false);
+        self.measure_shared_memory();
         self.consult_guard(&self.read_host());
         let took = cpu_time(false) - before;
         let rest = match self.options.guard.acts() {

@@ -3,11 +3,11 @@
 use super::Collector;
 use crate::{
     domain::{
-        records::{Event, EventKind, LastState, Pid},
+        records::{ContainerStop, Event, EventKind, LastState, Pid},
         units::Time,
     },
     observe::{
-        kernel::{KernelEvent, bpf},
+        kernel::{KernelEvent, bpf, read_kubelets_view},
         postgres::Status,
     },
 };
@@ -30,6 +30,7 @@ impl Collector {
                 KernelEvent::StatementEnd(end) => self.on_statement_end(&end),
                 KernelEvent::Stack(head, bytes) => self.on_stack(&head, &bytes),
                 KernelEvent::Kill(kill) => self.deaths.note_kill(&kill),
+                KernelEvent::Stop(header) => self.on_stop(&header),
                 KernelEvent::OomVictim(header) => self.deaths.note_victim(header.pid),
                 KernelEvent::Resident(resident) => self.on_resident(&resident),
                 KernelEvent::Segment(segment) => self.deaths.counting.add_segment(&segment),
@@ -110,6 +111,21 @@ impl Collector {
             let what = EventKind::FailedAllocation { bytes: capture.header.detail, backend: Box::new(state) };
             let event = Event { at: self.clock.at(capture.header.at), what };
             self.tick.events.extend(self.failures.add(capture, event));
+        }
+    }
+
+    fn on_stop(&mut self, header: &bpf::header) {
+        let (host_total, host_available) = read_kubelets_view();
+        let stop = ContainerStop {
+            at: self.clock.at(header.at),
+            signal: header.detail as i32,
+            to_postmaster: Some(header.pid) == self.cluster.pid,
+            in_pod: self.run.as_ref().is_some_and(|run| run.cgroups.pod_uid.is_some()),
+            host_total,
+            host_available,
+        };
+        if self.deaths.stopping.note(stop) {
+            self.tick.events.push(Event { at: stop.at, what: EventKind::ContainerStop(stop) });
         }
     }
 

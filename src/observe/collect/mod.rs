@@ -49,7 +49,7 @@ use crate::{
         inspect::Attachment,
         kernel::{Cgroups, Clock, CounterSet, Polling, Sampler, Tracer, cpu_time, read_host},
         stacks::Stacks,
-        target::Target,
+        target::{POD_LOGS, Target},
     },
 };
 
@@ -168,10 +168,10 @@ impl Collector {
             lost_events: 0,
             cpu_time: cpu_time(true),
         };
-        if !collector.deaths.can_read_log() {
+        if let Err(reason) = collector.deaths.open_log() {
             collector
                 .missing
-                .push("The kernel's own account of an OOM kill is missing: /dev/kmsg cannot be read".into());
+                .push(format!("The kernel's own account of an OOM kill is missing: {reason}").into());
         }
         if let Some(postmaster) = found {
             collector.attach(postmaster)?;
@@ -205,15 +205,32 @@ impl Collector {
             return;
         };
         if is_due {
-            let hidden = "The limit of the cluster's cgroup is missing: mount the host's /sys/fs/cgroup";
+            let gaps = [
+                cgroups.is_hidden.then(|| {
+                    "The limit of the cluster's cgroup is missing: mount the host's /sys/fs/cgroup".to_owned()
+                }),
+                (cgroups.pod_uid.is_some() && attachment.postmaster.pod.is_none())
+                    .then(|| format!("The name of the pod is missing: mount the node's {POD_LOGS}")),
+            ];
             let missing =
-                self.missing.iter().cloned().chain(cgroups.is_hidden.then(|| hidden.into())).collect();
+                self.missing.iter().cloned().chain(gaps.into_iter().flatten().map(Text::from)).collect();
             self.cluster = attachment.describe(Cluster { missing, ..self.cluster.clone() });
         }
-        match (&attachment.shared, self.shared.as_mut().filter(|shared| shared.size > 0 && !is_due)) {
-            (Some(segment), Some(shared)) => shared.allocated = segment.allocated(),
-            (Some(segment), None) => self.shared = Some(segment.describe(&attachment.layout().offsets)),
-            (None, _) => {}
+        match &attachment.shared {
+            Some(segment) if is_due || self.shared.as_ref().is_none_or(|shared| shared.size == 0) => {
+                self.shared = Some(segment.describe(&attachment.layout().offsets));
+            }
+            _ => self.measure_shared_memory(),
+        }
+    }
+
+    /// Reads how much of the main segment has been touched.
+    fn measure_shared_memory(&mut self) {
+        let segment = self.run.as_ref().and_then(|run| run.attachment.shared.as_ref());
+        if let (true, Some(segment), Some(shared @ Shared { size: 1.., .. })) =
+            (self.cluster.up, segment, &mut self.shared)
+        {
+            shared.allocated = segment.allocated();
         }
     }
 

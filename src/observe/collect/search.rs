@@ -35,6 +35,7 @@ impl Collector {
         log::debug!("postmaster {pid}: attached");
         self.options.target = self.options.target.following(&attachment.postmaster);
         let cgroups = Cgroups::of(pid);
+        self.deaths.stopping = Default::default();
         let (earlier, in_log, victims) = self.deaths.earlier_kills(&attachment.postmaster);
         if in_log > earlier.len() {
             self.notify(format!(

@@ -226,6 +226,7 @@ impl Attachment {
             port: self.postmaster.port,
             name: self.name.clone(),
             container: self.postmaster.container.clone(),
+            pod: self.postmaster.pod.clone(),
             allocator: Some(self.inspector.allocator.name.into()),
             configuration: memory
                 .as_mut()

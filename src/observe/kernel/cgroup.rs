@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    os::unix::fs::MetadataExt,
     path::{Component, Path, PathBuf},
 };
 
@@ -10,7 +11,7 @@ use procfs::process::{MountInfo, Process};
 use super::host::Figures;
 use crate::{
     domain::{
-        records::{Limit, LimitKind, Pid},
+        records::{Limit, LimitKind, Pid, WorkingSet, pod_uid},
         text::Text,
     },
     observe::process::PAGE_SIZE,
@@ -29,6 +30,10 @@ pub struct Cgroups {
     chain: Vec<Cgroup>,
     /// The cluster is in a cgroup that no mount shows.
     pub is_hidden: bool,
+    /// The uid of the pod that it is in.
+    pub pod_uid: Option<String>,
+    /// An OOM kill of one of its processes takes them all.
+    pub kills_as_group: bool,
 }
 
 /// A path as seen from this process's cgroup namespace: so many levels up, and then down.
@@ -86,12 +91,21 @@ impl Cgroup {
         Figures::read(file).alone() != Some(0)
     }
 
+    fn figure(&self, stat: &Figures, name: &str) -> Option<u64> {
+        if self.v1 { stat.get(&format!("total_{name}")) } else { stat.get(name) }
+    }
+
+    /// A user who has been given a cgroup can make others under it, with any names.
+    fn is_made_by_root(&self) -> bool {
+        fs::metadata(&self.directory).is_ok_and(|directory| directory.uid() == 0)
+    }
+
     /// Without its room in swap.
     fn limit(&self, host: &Limit) -> Option<Limit> {
         let (most, high) = (self.most(), Figures::read(self.directory.join("memory.high")).alone());
         let bytes = most.into_iter().chain(high).min().filter(|bytes| *bytes < host.bytes)?;
         let (usage, stat) = (self.usage()?, self.file("memory.stat", "memory.stat"));
-        let figure = |name: &str| if self.v1 { stat.get(&format!("total_{name}")) } else { stat.get(name) };
+        let figure = |name: &str| self.figure(&stat, name);
         // Shared memory is in neither file list, and rightly so: only swap can take it.
         let cache = ["active_file", "inactive_file", "slab_reclaimable"].into_iter().filter_map(figure).sum();
         // The first kernels that count huge pages do not list them.
@@ -126,8 +140,9 @@ impl Cgroups {
         let (up, down) =
             up_and_down(&in_v1.or(memberships.iter().find(|cgroup| cgroup.hierarchy == 0))?.pathname);
         // A container's own mount shows only its own cgroup. The host's are those of its first process.
+        let may_be_confined = up > 0 || down == Path::new("");
         let viewers =
-            [("/proc/self", "/")].into_iter().chain((up > 0).then_some(("/proc/1", "/proc/1/root")));
+            [("/proc/self", "/")].into_iter().chain(may_be_confined.then_some(("/proc/1", "/proc/1/root")));
         let mounts = viewers.flat_map(|(process, root)| {
             let mounts = Process::new_with_root(process.into()).and_then(|process| process.mountinfo());
             mounts.into_iter().flatten().map(move |mount| (mount, root))
@@ -153,7 +168,23 @@ impl Cgroups {
             Some(Vec::from_iter(visible))
         });
         let chain = chains.max_by_key(Vec::len).unwrap_or_default();
-        Some(Self { is_hidden: chain.is_empty() && (up > 0 || down != Path::new("")), chain })
+        let pod = chain.iter().rev().find_map(|cgroup| Some((cgroup, pod_uid(&cgroup.name)?)));
+        let is_group =
+            |cgroup: &Cgroup| Figures::read(cgroup.directory.join("memory.oom.group")).alone() == Some(1);
+        Some(Self {
+            is_hidden: chain.is_empty() && (up > 0 || down != Path::new("")),
+            pod_uid: pod.filter(|(cgroup, _)| cgroup.is_made_by_root()).map(|(_, uid)| uid),
+            kills_as_group: chain.iter().any(is_group),
+            chain,
+        })
+    }
+
+    /// That of the cluster's container, if it is in a pod.
+    pub(super) fn working_set(&self) -> Option<WorkingSet> {
+        let own = self.pod_uid.as_ref().and(self.chain.first())?;
+        let stat = own.file("memory.stat", "memory.stat");
+        let bytes = own.usage()?.saturating_sub(own.figure(&stat, "inactive_file")?);
+        Some(WorkingSet { bytes, cache: own.figure(&stat, "active_file")?.min(bytes) })
     }
 
     /// The free swap that the memory under a limit can go to. `level` is its place in the chain, or the end.

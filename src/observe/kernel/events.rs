@@ -17,6 +17,7 @@ pub enum KernelEvent {
     StatementEnd(bpf::statement_end),
     Stack(bpf::stack, Vec<u8>),
     Kill(Box<bpf::kill>),
+    Stop(bpf::header),
     OomVictim(bpf::header),
     Resident(Box<bpf::resident>),
     Segment(bpf::segment),
@@ -69,6 +70,7 @@ impl KernelEvent {
                 Self::Stack(Plain::read(bytes), bytes.get(size_of::<bpf::stack>()..)?.to_vec())
             }
             Kind::EVENT_KILL => Self::Kill(Box::new(Plain::read(bytes))),
+            Kind::EVENT_STOP => Self::Stop(header),
             Kind::EVENT_OOM_VICTIM => Self::OomVictim(header),
             Kind::EVENT_RESIDENT => Self::Resident(Box::new(Plain::read(bytes))),
             Kind::EVENT_SEGMENT => Self::Segment(Plain::read(bytes)),

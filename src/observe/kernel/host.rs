@@ -72,5 +72,13 @@ pub fn read_host(cgroups: &Cgroups, postmaster: Option<Pid>) -> Host {
         transparent_shmem: bytes("ShmemHugePages"),
         dev_shm_size: dev_shm.map(|fs| fs.blocks().saturating_mul(fs.fragment_size())),
         dev_shm_free: dev_shm.map(|fs| fs.blocks_available().saturating_mul(fs.fragment_size())),
+        working_set: cgroups.working_set(),
     }
+}
+
+/// The host's memory, and how much of it a kubelet takes to be available.
+pub fn read_kubelets_view() -> (u64, u64) {
+    let meminfo = Figures::read("/proc/meminfo");
+    let bytes = |name| meminfo.get(name).unwrap_or(0) * KB;
+    (bytes("MemTotal"), bytes("MemFree") + bytes("Inactive(file)"))
 }

@@ -6,6 +6,7 @@ mod events;
 pub mod features;
 mod hardware;
 mod host;
+mod kernel_log;
 mod oom_log;
 mod polling;
 pub mod privileges;
@@ -22,7 +23,8 @@ pub use self::{
     clock::{Clock, cpu_time},
     events::{KernelEvent, bpf},
     hardware::{CounterSet, HardwareCounters},
-    host::read_host,
+    host::{read_host, read_kubelets_view},
+    kernel_log::KernelLog,
     oom_log::{LoggedKill, OomLog},
     polling::Polling,
     tracer::Tracer,

@@ -1,17 +1,13 @@
-//! The kernel's own reports of OOM kills, from /dev/kmsg.
+//! The kernel's own reports of OOM kills.
 
-use std::{
-    fs::File,
-    io::{self, Read},
-    os::unix::fs::OpenOptionsExt,
-};
-
+use anyhow::Result;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
+use super::kernel_log::{KernelLog, Line};
 use crate::{
     domain::{
-        records::{KernelFigures, OomReport, OomTask},
+        records::{KernelFigures, OomReport, OomTask, pod_uid},
         text::Text,
         units::KB,
     },
@@ -32,6 +28,8 @@ pub struct LoggedKill {
     pub in_cgroup: bool,
     /// How far above the victim's own cgroup that one is.
     pub levels_up: Option<usize>,
+    /// The victim's pod. A rate-limited report does not say.
+    pub pod_uid: Option<String>,
     pub report: OomReport,
     /// Every candidate. Only the first kill of an incident has them, and the figures.
     pub candidates: Vec<OomTask>,
@@ -49,7 +47,7 @@ struct Parser {
 }
 
 pub struct OomLog {
-    file: File,
+    log: KernelLog,
     parser: Parser,
 }
 
@@ -150,8 +148,9 @@ impl Parser {
         };
         let (report, incident) =
             (self.next.report.clone(), self.next.incident + u64::from(!self.is_in_group));
-        let kill =
-            std::mem::replace(&mut self.next, LoggedKill { report, incident, ..LoggedKill::default() });
+        let next =
+            LoggedKill { report, incident, pod_uid: self.next.pod_uid.clone(), ..LoggedKill::default() };
+        let kill = std::mem::replace(&mut self.next, next);
         let largest =
             kill.candidates.iter().k_largest_by_key(MOST_TASKS, |task| task.private.unwrap_or(task.weight));
         Some(LoggedKill {
@@ -170,13 +169,7 @@ impl Parser {
         self.is_in_group = false;
     }
 
-    /// Takes one record: `priority,sequence,microseconds,flags;message`.
-    fn feed(&mut self, record: &str) -> Option<LoggedKill> {
-        let (prefix, message) = record.lines().next()?.split_once(';')?;
-        let mut fields = prefix.split(',').map(|field| field.parse::<u64>().ok());
-        // Programs can write to the log too, but never with the kernel's facility.
-        fields.next()?.filter(|priority| *priority < 8)?;
-        let microseconds = fields.nth(1)??;
+    fn feed(&mut self, &Line { microseconds, ref message }: &Line) -> Option<LoggedKill> {
         if microseconds.saturating_sub(std::mem::replace(&mut self.last_line, microseconds)) > REPORT_LASTS {
             self.start_report(None);
         }
@@ -189,6 +182,7 @@ impl Parser {
             let [limit, victim] = ["oom_memcg=", "task_memcg="].map(|label| between(message, label, ','));
             let depth = |path: &str| path.split('/').filter(|name| !name.is_empty()).count();
             self.next.report.cgroup = limit.map(Text::from);
+            self.next.pod_uid = victim.and_then(pod_uid);
             self.next.levels_up =
                 limit.zip(victim).and_then(|(limit, victim)| depth(victim).checked_sub(depth(limit)));
         } else if message.ends_with("due to memory.oom.group set") {
@@ -209,25 +203,13 @@ impl Parser {
 }
 
 impl OomLog {
-    pub fn open() -> io::Result<Self> {
-        let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
-        Ok(Self { file, parser: Parser::default() })
+    pub fn open() -> Result<Self> {
+        Ok(Self { log: KernelLog::open()?, parser: Parser::default() })
     }
 
     /// The kills since the last call; at first, all that the log still holds.
     pub fn read(&mut self) -> Vec<LoggedKill> {
-        let mut kills = Vec::new();
-        let mut record = [0; 8192];
-        loop {
-            match self.file.read(&mut record) {
-                Ok(length @ 1..) => {
-                    kills.extend(self.parser.feed(&String::from_utf8_lossy(&record[..length])))
-                }
-                // Records were overwritten before they were read. The next read goes on after them.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
-                _ => return kills,
-            }
-        }
+        self.log.read().iter().filter_map(|line| self.parser.feed(line)).collect()
     }
 }
 
@@ -238,9 +220,13 @@ mod tests {
     const KILLED: &str = "Memory cgroup out of memory: Killed process 812 (postgres) total-vm:900kB, \
                           anon-rss:400kB, file-rss:40kB, shmem-rss:8kB, UID:26 pgtables:4kB oom_score_adj:5";
 
+    fn logged(message: &str) -> Line {
+        Line { microseconds: 5_000_000, message: message.to_owned() }
+    }
+
     #[test]
     fn a_rate_limited_report_still_gives_the_victim() {
-        let kill = Parser::default().feed(&format!("3,70,5000000,-;{KILLED}\n")).unwrap();
+        let kill = Parser::default().feed(&logged(KILLED)).unwrap();
         let victim = kill.report.victim;
         assert_eq!((kill.in_cgroup, kill.uid, kill.report.cgroup), (true, Some(26), None));
         assert_eq!(
@@ -254,12 +240,7 @@ mod tests {
         let group = "Tasks in /db are going to be killed due to memory.oom.group set";
         let lines = [KILLED, group, KILLED, KILLED, "postgres invoked oom-killer: order=0", KILLED, KILLED];
         let mut parser = Parser::default();
-        let kills = lines.iter().filter_map(|line| parser.feed(&format!("3,70,5000000,-;{line}\n")));
+        let kills = lines.iter().filter_map(|line| parser.feed(&logged(line)));
         assert_eq!(kills.map(|kill| kill.incident).collect_vec(), [1, 1, 1, 2, 3]);
-    }
-
-    #[test]
-    fn what_a_program_wrote_to_the_log_is_no_kill() {
-        assert!(Parser::default().feed(&format!("12,70,5000000,-;{KILLED}\n")).is_none());
     }
 }

@@ -1,5 +1,6 @@
 //! Finds the cluster that the user means.
 
+mod pod;
 mod postmaster;
 
 use std::{
@@ -12,9 +13,15 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use self::postmaster::postmasters;
-pub use self::postmaster::{Owner, Postmaster, pids};
+pub use self::{
+    pod::{POD_LOGS, pod_logs},
+    postmaster::{Owner, Postmaster, pids},
+};
 use crate::{
-    domain::{records::Pid, text::Text},
+    domain::{
+        records::{Pid, Pod},
+        text::Text,
+    },
     observe::process::{FileId, read_stat},
 };
 
@@ -36,6 +43,11 @@ impl Identity {
         if let Some(Ok(id)) = self.given.as_deref().map(data_id) {
             return postmaster.data_id == id;
         }
+        // A pod has a new root at each restart, and its volume may pass to another pod.
+        if postmaster.pod.is_some() || self.last_seen.pod.is_some() {
+            return (&postmaster.pod, &postmaster.data_directory)
+                == (&self.last_seen.pod, &self.last_seen.data_directory);
+        }
         let place =
             |postmaster: &Postmaster| (postmaster.uid, postmaster.root_id, postmaster.data_directory.clone());
         postmaster.data_id == self.last_seen.data_id || place(postmaster) == place(&self.last_seen)
@@ -51,6 +63,7 @@ pub enum Target {
     /// Any process of the cluster.
     Pid(Pid),
     Directory(PathBuf),
+    Pod(Pod),
     /// One that was found before.
     Known(Identity),
 }
@@ -100,6 +113,15 @@ impl Target {
                 );
                 matching(&|postmaster| postmaster.data_id == id)
             }
+            Self::Pod(wanted) => {
+                ensure!(
+                    pod_logs().is_some(),
+                    "no pod can be named without the node's {POD_LOGS}: see `pgmemtrace doctor`"
+                );
+                matching(&|postmaster| {
+                    postmaster.pod.as_ref().is_some_and(|pod| pod.is(wanted)) && postmaster.is_genuine()
+                })
+            }
             Self::Named(name) if name != "postmaster" && name != "postgres" => {
                 // The kernel keeps the first 15 bytes of a name.
                 let named = matching(&|postmaster| {
@@ -128,6 +150,11 @@ impl Target {
     pub fn find_running(&self) -> Result<Postmaster> {
         self.find()?.with_context(|| match self {
             Self::Directory(path) => format!("no server is running on {}: start it first", path.display()),
+            Self::Pod(wanted) => {
+                let others =
+                    postmasters().filter_map(|postmaster| Some(format!("\n  --pod {}", postmaster.pod?)));
+                format!("no server is running in the pod {wanted} on this node{}", others.format(""))
+            }
             _ => "no PostgreSQL server is running where pgmemtrace can see it: start one, or try \
                   `pgmemtrace demo`. --verbose says why any process was passed over"
                 .to_owned(),

@@ -6,9 +6,15 @@ use anyhow::{Context, Result, ensure};
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use procfs::process::Process;
 
+use super::pod::pod_of;
 use crate::{
-    domain::{records::Pid, text::Text, units::KB},
+    domain::{
+        records::{Pid, Pod, pod_uid},
+        text::Text,
+        units::KB,
+    },
     observe::{
+        kernel::Cgroups,
         postgres::Server,
         process::{FileId, Handle, Maps, Memory, Remote, proc_path, read_proc},
     },
@@ -44,6 +50,9 @@ pub struct Postmaster {
     pub data_directory: Text,
     pub port: Option<u16>,
     pub container: Option<Text>,
+    /// It is known even where the pod cannot be named.
+    pub pod_uid: Option<String>,
+    pub pod: Option<Pod>,
 }
 
 pub fn pids() -> impl Iterator<Item = Pid> {
@@ -61,9 +70,8 @@ fn foreign_namespace(pid: Pid, kind: &str) -> Option<FileId> {
     of(pid).filter(|theirs| Some(*theirs) != of(std::process::id()))
 }
 
-fn container_name(pid: Pid) -> Option<Text> {
+fn container_name(pid: Pid, cgroups: &str) -> Option<Text> {
     // Container runtimes put the container's id into its cgroup's name.
-    let cgroups = Text::from_c(&read_proc(pid, "cgroup", 64 * KB).unwrap_or_default());
     let id = cgroups.rsplit(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64);
     let namespace = || Some(fs::read_link(proc_path(pid, "ns/pid")).ok()?.to_string_lossy().as_ref().into());
     id.map(|id| id[..12].into()).or_else(namespace)
@@ -101,6 +109,9 @@ impl Postmaster {
             (None, Some(namespace)) => Owner::Container(namespace),
             (None, None) => Owner::User(status.ruid),
         };
+        let cgroups = Text::from_c(&read_proc(pid, "cgroup", 64 * KB).unwrap_or_default());
+        // Finding its cgroup takes a search, which only one that looks like a pod's is worth.
+        let pod_uid = cgroups.lines().find_map(pod_uid).and_then(|_| Cgroups::of(pid).pod_uid);
         Ok(Self {
             pid,
             inner_pid,
@@ -111,7 +122,9 @@ impl Postmaster {
             root_id: Handle::in_proc(pid, "root")?.id()?,
             data_directory: (*lines.get(1).context("postmaster.pid has no data directory")?).into(),
             port: lines.get(3).and_then(|port| port.trim().parse().ok()),
-            container: container.and_then(|_| container_name(pid)),
+            container: container.and_then(|_| container_name(pid, &cgroups)),
+            pod: pod_uid.as_ref().and_then(|uid| pod_of(pid, uid)),
+            pod_uid,
         })
     }
 
@@ -135,10 +148,11 @@ impl Postmaster {
         let cluster_name =
             self.verify().ok().and_then(|(server, mut memory)| server.cluster_name(&mut memory));
         let facts = [
+            self.pod.as_ref().map(|pod| format!("pod {pod}")),
             self.port.map(|port| format!("port {port}")),
             Some(self.data_directory.to_string()),
             cluster_name.map(|name| format!("cluster_name {name}")),
-            self.container.as_ref().map(|container| format!("container {container}")),
+            self.container.as_ref().filter(|_| self.pod.is_none()).map(|id| format!("container {id}")),
         ];
         itertools::join(facts.into_iter().flatten(), ", ")
     }

@@ -7,7 +7,13 @@ use std::{
 
 use itertools::Itertools;
 
-use crate::{domain::units::Time, store::recording::Recording};
+use crate::{
+    domain::{
+        records::{Pod, is_kubernetes_name},
+        units::Time,
+    },
+    store::recording::Recording,
+};
 
 const PREFIX: &str = "recording-";
 
@@ -62,9 +68,13 @@ pub fn own_files(directory: &Path) -> io::Result<Vec<Entry>> {
     Ok(entries.sorted_by_key(|entry| entry.started).collect())
 }
 
-/// Two names for a cluster's directory. The first has the port, which people know, and the data directory's
-/// inode, which tells containers apart. The second adds the device, for when another cluster has the first.
-pub fn cluster_names(port: Option<u16>, (device, inode): (u64, u64)) -> [String; 2] {
+/// Two names for a cluster's directory, of which the second is for when another cluster has the first. A pod gives its
+/// own names. Any other has its port, which people know, and its data directory's inode, which tells containers apart.
+pub fn cluster_names(pod: Option<&Pod>, port: Option<u16>, (device, inode): (u64, u64)) -> [String; 2] {
+    if let Some(Pod { namespace, name, container }) = pod {
+        let name = format!("{namespace}_{name:.100}_{}", container.as_deref().unwrap_or("unknown"));
+        return [name.clone(), format!("{name}_{inode}")];
+    }
     let name = format!("{}-{inode}", port.unwrap_or(0));
     [name.clone(), format!("{name}-{device}")]
 }
@@ -73,9 +83,11 @@ pub fn cluster_names(port: Option<u16>, (device, inode): (u64, u64)) -> [String;
 pub fn cluster_directories(root: &Path) -> io::Result<Vec<PathBuf>> {
     let is_cluster = |entry: &fs::DirEntry| {
         let name = entry.file_name().into_string().unwrap_or_default();
-        (2..=3).contains(&name.split('-').count())
-            && name.split('-').all(|number| number.parse::<u64>().is_ok())
-            && entry.file_type().is_ok_and(|kind| kind.is_dir())
+        let (numbers, names) = (name.split('-').collect_vec(), name.split('_').collect_vec());
+        let is_ours = (2..=3).contains(&numbers.len())
+            && numbers.iter().all(|number| number.parse::<u64>().is_ok())
+            || (3..=4).contains(&names.len()) && names.into_iter().all(is_kubernetes_name);
+        is_ours && entry.file_type().is_ok_and(|kind| kind.is_dir())
     };
     Ok(fs::read_dir(root)?.flatten().filter(is_cluster).map(|entry| entry.path()).sorted().collect())
 }

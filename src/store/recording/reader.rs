@@ -153,18 +153,38 @@ impl ClockPeriod {
     }
 }
 
+/// A directory's own directories, and those of its files that may be recordings.
+fn list(directory: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+    let entries = fs::read_dir(directory).with_context(|| format!("cannot read {}", directory.display()))?;
+    let (directories, mut files): (Vec<PathBuf>, Vec<PathBuf>) =
+        entries.flatten().map(|entry| entry.path()).sorted().partition(|path| path.is_dir());
+    files.retain(|file| file.is_file() && !file.to_string_lossy().ends_with(".tmp"));
+    Ok((directories, files))
+}
+
 impl Recording {
+    /// The directory of each cluster under `path`. There are none if `path` is one recording itself.
+    pub fn clusters_in(path: &Path) -> Result<Vec<PathBuf>> {
+        let has_recording =
+            |directory: &Path| anyhow::Ok(list(directory)?.1.iter().any(|file| Self::is_one(file)));
+        if !path.is_dir() || has_recording(path)? {
+            return Ok(Vec::new());
+        }
+        let (mut directories, _) = list(path)?;
+        // One that cannot be read stays, so that opening it says why.
+        directories.retain(|directory| has_recording(directory).unwrap_or(true));
+        Ok(directories)
+    }
+
     /// Opens a file or a directory. `-` is standard input.
     pub fn open(path: &Path) -> Result<Self> {
         if !path.is_dir() {
             return Ok(Self { parts: Part::open(path)?.split_at_clock_steps()? });
         }
-        let entries = fs::read_dir(path).with_context(|| format!("cannot read {}", path.display()))?;
-        let (directories, files): (Vec<PathBuf>, Vec<PathBuf>) =
-            entries.flatten().map(|entry| entry.path()).sorted().partition(|path| path.is_dir());
+        let (directories, files) = list(path)?;
         // An archive starts a new file at each step of the clock, so none of these needs splitting.
         let mut parts = Vec::new();
-        for file in files.iter().filter(|file| file.is_file() && !file.to_string_lossy().ends_with(".tmp")) {
+        for file in &files {
             match Part::open(file) {
                 Ok(part) => parts.push(part),
                 Err(error) if error.is::<io::Error>() => return Err(error),
@@ -179,7 +199,10 @@ impl Recording {
             [only] => Self::open(only),
             several => {
                 let names = several.iter().map(|directory| directory.display()).join(", ");
-                bail!("{} holds no recording of its own: name one of {names}", path.display())
+                bail!(
+                    "{} holds no recording of its own: choose one with --pod, or name one of {names}",
+                    path.display()
+                )
             }
         }
     }

@@ -21,7 +21,8 @@ use tokio::{net::TcpListener, task::spawn_local, time::timeout};
 
 use crate::{
     domain::{
-        records::{Action, Cause, EventKind, Tick},
+        records::{Action, Cause, EventKind, Pod, Tick},
+        text::or_blank,
         units::totals_by_key,
     },
     explain::{
@@ -70,6 +71,8 @@ struct Cluster {
     alarms: u64,
     /// Indexed by `Action`.
     interventions: [u64; 3],
+    /// The labels that name its pod.
+    pod: Labels,
     metrics: Vec<Metric>,
 }
 
@@ -107,6 +110,14 @@ impl Cluster {
             ("refuse_memory", Action::RefuseMemory),
         ];
         let largest = state.backends.values().map(|backend| backend.counters.private()).max();
+        if let Some(Pod { namespace, name, container }) = &state.cluster.pod {
+            let names = [
+                ("namespace", namespace.to_string()),
+                ("pod", name.to_string()),
+                ("container", or_blank(container.as_ref())),
+            ];
+            self.pod = names.into();
+        }
         self.metrics = vec![
             single("up", "Whether the postmaster is running", Gauge, Some(state.cluster.up.into())),
             labelled(
@@ -132,6 +143,12 @@ impl Cluster {
                 Some(state.host.nearest_limit().headroom()),
             ),
             single("page_cache_bytes", "Page cache under the limit", Gauge, Some(ledger.cache)),
+            single(
+                "working_set_cache_bytes",
+                "The page cache in the working set that Kubernetes shows",
+                Gauge,
+                state.host.working_set.map(|set| set.cache),
+            ),
             single("dev_shm_free_bytes", "Room for dynamic shared memory", Gauge, state.host.dev_shm_free),
             single("processes", "The cluster's processes", Gauge, Some(ledger.processes)),
             single("active_backends", "Backends that are running a statement", Gauge, Some(ledger.active)),
@@ -229,7 +246,7 @@ impl Metrics {
         Ok(address)
     }
 
-    /// `cluster` has only letters, digits and hyphens.
+    /// `cluster` has only letters, digits, dots, hyphens and underscores.
     pub fn update(&self, cluster: &str, model: &Model, tick: &Tick) {
         self.0.borrow_mut().entry(cluster.to_owned()).or_default().update(model, tick);
     }
@@ -246,7 +263,7 @@ impl Metrics {
                     merged.push(Metric { samples: Vec::new(), ..metric.clone() });
                 }
                 let with_cluster = |(labels, value): &(Labels, f64)| {
-                    ([&[("cluster", name.clone())], &labels[..]].concat(), *value)
+                    ([&[("cluster", name.clone())], &cluster.pod[..], &labels[..]].concat(), *value)
                 };
                 merged[at].samples.extend(metric.samples.iter().map(with_cluster));
             }

@@ -3,7 +3,6 @@
 use std::{
     io::{self, IsTerminal},
     ops::RangeInclusive,
-    path::Path,
     sync::mpsc,
     thread,
     time::{Duration, Instant},
@@ -88,12 +87,10 @@ fn read_ahead(
 }
 
 impl Reading {
-    pub fn open(path: &Path, from: Option<TypedTime>, to: Option<TypedTime>) -> Result<Self> {
-        let periods = Recording::open(path)?.periods()?;
+    pub fn open(recording: &Recording, from: Option<TypedTime>, to: Option<TypedTime>) -> Result<Self> {
+        let periods = recording.periods()?;
         let range = ClockPeriod::span(&periods);
-        let times =
-            from.map_or(Time::MIN, |from| from.within(&range))..=to.map_or(Time::MAX, |to| to.within(&range));
-        ensure!(!times.is_empty(), "--from ({}) is after --to ({})", times.start(), times.end());
+        let times = TypedTime::between(from, to, &range)?;
         if times.start() > range.end() || times.end() < range.start() {
             bail!(
                 "those times are outside the recording, which runs from {} to {}",

@@ -12,10 +12,16 @@ use crate::{
     explain::model::{ClusterLedger, ClusterSample, Model, WINDOW},
 };
 
-/// "PostgreSQL 17.4", and its `cluster_name` if it has one.
+/// Its pod, "PostgreSQL 17.4" and its `cluster_name`, as far as it has them.
 pub fn names(cluster: &Cluster) -> impl Iterator<Item = String> {
     let product = format!("PostgreSQL {}", cluster.version.as_deref().unwrap_or("of unknown version"));
-    [product].into_iter().chain(cluster.name.as_ref().map(ToString::to_string))
+    cluster
+        .pod
+        .as_ref()
+        .map(ToString::to_string)
+        .into_iter()
+        .chain([product])
+        .chain(cluster.name.as_ref().map(ToString::to_string))
 }
 
 /// "PostgreSQL 17.4  pid 812  214 backends".
@@ -24,7 +30,10 @@ pub fn title(model: &Model) -> String {
     let Some(pid) = cluster.running_pid() else {
         return match &cluster.unreadable {
             Some(reason) => format!("Cannot attach: {reason}"),
-            None => "PostgreSQL is down: waiting for it to start".to_owned(),
+            None => format!(
+                "{} is down: waiting for it to start",
+                cluster.pod.as_ref().map_or_else(|| "PostgreSQL".to_owned(), ToString::to_string)
+            ),
         };
     };
     let inner = model.state.backends.get(&pid).and_then(|postmaster| postmaster.born.inner_pid);
@@ -54,6 +63,11 @@ pub fn outlook(model: &Model) -> String {
 pub fn nearest_limit(model: &Model) -> String {
     let limit = model.state.host.nearest_limit();
     format!("{}: {}, with {} of room", limit.describe(), size(limit.bytes), size(limit.headroom()))
+}
+
+pub fn working_set(model: &Model) -> Option<String> {
+    let set = model.state.host.working_set?;
+    Some(format!("{} as Kubernetes shows it, of which {} is page cache", size(set.bytes), size(set.cache)))
 }
 
 pub fn ledger_table(ledger: &ClusterLedger) -> Table {
@@ -164,6 +178,7 @@ fn host(model: &Model, document: &mut Document) {
                 limit.refaulted.map_or_else(|| "unknown".to_owned(), |_| rate(|sample| sample.refaulted))
             )),
         ),
+        ("Working set", working_set(model)),
         (
             "Swap",
             Some(match host.swap_total {
@@ -238,6 +253,7 @@ pub fn document(model: &Model) -> Document {
     document.facts([
         ("Data directory", cluster.data_directory.as_ref().map(ToString::to_string)),
         ("Port", cluster.port.map(|port| port.to_string())),
+        ("Pod", cluster.pod.as_ref().map(ToString::to_string)),
         ("Container", cluster.container.as_ref().map(ToString::to_string)),
         ("Allocator", cluster.allocator.as_ref().map(ToString::to_string)),
         (

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::{Column, Document, Table, Tone, bar, cluster::ledger_table, contexts, execution, guard};
 use crate::{
     domain::{
-        records::{Cause, Event, EventKind, LastState, OomReport},
+        records::{Cause, Event, EventKind, LastState, OomReport, describe_cgroup},
         text::{Text, counted, or_blank},
         units::{Time, signed_size, size, size_or_unknown, span},
     },
@@ -26,7 +26,11 @@ pub enum Item<'a> {
 fn limit_hit(cgroup: Option<&Text>, limit: Option<u64>) -> String {
     match cgroup {
         Some(cgroup) => {
-            format!("cgroup {cgroup}{}", or_blank(limit.map(|limit| format!(", of {}", size(limit)))))
+            format!(
+                "{}{}",
+                describe_cgroup(cgroup),
+                or_blank(limit.map(|limit| format!(", of {}", size(limit))))
+            )
         }
         None => "the host's memory".to_owned(),
     }
@@ -67,7 +71,7 @@ impl Item<'_> {
             EventKind::EarlierKill(report) => {
                 let victim = &report.victim;
                 format!(
-                    "Before tracing, the OOM killer took {} {}, which held {}, at the limit of {}",
+                    "Before tracing, the OOM killer took {} {}, which held {}, under {}",
                     victim.name,
                     victim.pid,
                     size_or_unknown(victim.private),
@@ -82,6 +86,7 @@ impl Item<'_> {
             EventKind::Freed { pid, bytes } => {
                 format!("The signal to backend {pid} freed {}", size(*bytes))
             }
+            EventKind::ContainerStop(stop) => stop.summary(),
             EventKind::Notice(text) => text.to_string(),
         }
     }
@@ -230,11 +235,13 @@ fn post_mortem(post_mortem: &PostMortem, document: &mut Document) {
     let blame = is_oom.then(|| Blame::of(post_mortem));
     let (largest, is_kernels) = (post_mortem.largest(), is_oom && !death.is_by_oom_daemon());
     if let Some(blame) = &blame {
-        let Verdict { summary, remedy, .. } = Verdict::of(blame, &death.victim);
+        let Verdict { summary, remedy, .. } = Verdict::of(blame, post_mortem);
         document.text(Tone::Alert(Severity::Critical), format!("{summary}."));
         document.text(Tone::Plain, remedy);
         document.table("The whole limit at that instant", shares(blame));
         document.gap();
+    } else {
+        document.text(Tone::Plain, post_mortem.finding().remedy);
     }
     let sender = death.sender.as_ref().map(|sender| format!("{} (pid {})", sender.name, sender.pid));
     let invoker =

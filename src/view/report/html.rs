@@ -152,7 +152,21 @@ fn flame(root: &Flame) -> Markup {
 }
 
 pub fn page(report: &Report, comparison: Option<&Comparison>) -> String {
-    let title = text::title(&report.model);
+    let body = html! {
+        (document(&text::verdict(report, comparison)))
+        (ledger_chart(report))
+        (document(&text::details(report)))
+        (flame(&Flame::of(report.past().stacks.iter().map(|growth| (&growth.frames[..], growth.bytes)))))
+    };
+    page_around(&text::title(&report.model), body)
+}
+
+/// A page of one document alone.
+pub fn plain_page(title: &str, body: &Document) -> String {
+    page_around(title, document(body))
+}
+
+fn page_around(title: &str, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -165,10 +179,7 @@ pub fn page(report: &Report, comparison: Option<&Comparison>) -> String {
             }
             body {
                 h1 { (title) }
-                (document(&text::verdict(report, comparison)))
-                (ledger_chart(report))
-                (document(&text::details(report)))
-                (flame(&Flame::of(report.past().stacks.iter().map(|growth| (&growth.frames[..], growth.bytes)))))
+                (body)
             }
         }
     };

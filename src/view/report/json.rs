@@ -11,8 +11,8 @@ use super::{Comparison, Report, json_blame::blame, json_guard::interventions};
 use crate::{
     domain::{
         records::{
-            Backend, Call, Cause, ContextTotal, Death, EventKind, Execution, LastState, Ledger, Plan,
-            PlanNode, Session, Statement, StatementGroup, Tags, Task,
+            Backend, Call, Cause, Cluster, ContextTotal, Death, EventKind, Execution, LastState, Ledger,
+            Plan, PlanNode, Session, Statement, StatementGroup, Tags, Task,
         },
         text::or_blank,
         units::Time,
@@ -144,18 +144,25 @@ fn cluster_ledger(ledger: &ClusterLedger) -> Value {
     )
 }
 
-fn cluster(model: &Model) -> Value {
-    let (state, ledger) = (&model.state, &model.ledger);
-    let (cluster, limit) = (&state.cluster, state.host.nearest_limit());
+/// What tells a cluster from the others.
+pub fn identity(cluster: &Cluster) -> Value {
     json!({
         "pid": cluster.pid,
-        "up": cluster.up,
-        "unreadable": cluster.unreadable,
         "version": cluster.version,
         "port": cluster.port,
         "data_directory": cluster.data_directory,
         "cluster_name": cluster.name,
         "container": cluster.container,
+        "pod": cluster.pod,
+    })
+}
+
+fn cluster(model: &Model) -> Value {
+    let (state, ledger) = (&model.state, &model.ledger);
+    let (cluster, limit) = (&state.cluster, state.host.nearest_limit());
+    let fields = json!({
+        "up": cluster.up,
+        "unreadable": cluster.unreadable,
         "allocator": cluster.allocator,
         "private_bytes": ledger.private(),
         "shared_bytes": ledger.all_shared(),
@@ -164,12 +171,15 @@ fn cluster(model: &Model) -> Value {
         "limit_kind": limit.kind,
         "limit_cgroup": limit.cgroup,
         "headroom_bytes": limit.headroom(),
+        "working_set_bytes": state.host.working_set.map(|set| set.bytes),
+        "working_set_cache_bytes": state.host.working_set.map(|set| set.cache),
         "huge_page_saving_bytes": model.huge_page_saving(),
         "ledger": cluster_ledger(ledger),
         "peak": { "at": state.past.peak.at, "ledger": cluster_ledger(&state.past.peak.ledger) },
         "shared_memory": state.shared,
         "missing": cluster.missing,
-    })
+    });
+    with_fields(identity(cluster), fields)
 }
 
 fn statement(statement: &Statement) -> Value {
@@ -252,6 +262,8 @@ pub fn death(model: &Model, at: Time, death: &Death) -> Value {
         "sender": death.sender,
         "limit_cgroup": logged.or(death.census.as_ref().map(|census| &census.cgroup)),
         "also_killed": death.also_killed.unwrap_or(0),
+        "group_kill": death.is_group_kill,
+        "container_stop": death.stop.map(|stop| json!({ "at": stop.at, "signal": stop.signal, "may_be_eviction": stop.may_be_eviction() })),
         "blame": blame,
         "others": Value::from_iter(death.others.iter().flatten().map(last_state)),
         "fastest_grower_pid": post_mortem.map(|first| first.fastest_grower.map(|(pid, _)| pid)),
@@ -274,6 +286,7 @@ fn events(report: &Report) -> Value {
             }
             EventKind::Intervention(_) => ("intervention", None),
             EventKind::Freed { .. } => ("freed", None),
+            EventKind::ContainerStop(_) => ("container_stop", None),
             EventKind::Notice(_) => ("notice", None),
         };
         json!({ "at": event.at, "kind": kind, "summary": Item::Event(event).summary(), "backend": backend })

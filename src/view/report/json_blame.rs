@@ -32,7 +32,7 @@ fn part(share: &Share) -> Value {
 
 pub(super) fn blame(post_mortem: &PostMortem) -> Value {
     let blame = Blame::of(post_mortem);
-    let verdict = Verdict::of(&blame, &post_mortem.death.victim);
+    let verdict = Verdict::of(&blame, post_mortem);
     json!({
         "kind": match blame.party {
             Party::Backend => "backend",

@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     explain::sizing::{Scenario, Setting},
+    store::recording::Recording,
     testing::{corruptions, seeded_and_slow},
     view::{
         export::{self, Weight},
@@ -17,7 +18,7 @@ use crate::{
 fn write_every_format(bytes: &[u8]) -> Result<serde_json::Value> {
     let file = tempfile::Builder::new().prefix("recording").tempfile()?;
     std::fs::write(&file, bytes)?;
-    let reading = Reading::open(file.path(), None, None)?;
+    let reading = Reading::open(&Recording::open(file.path())?, None, None)?;
     let report = Report::read(&reading, true)?;
     let comparison = Comparison::new(&report, &report);
     text::report(&report, Some(&comparison)).write(&mut sink(), 80)?;

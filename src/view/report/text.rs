@@ -79,6 +79,9 @@ pub fn details(report: &Report) -> Document {
         ),
         present::cluster::ledger_table(&past.peak.ledger),
     );
+    if let Some(set) = present::cluster::working_set(model) {
+        document.text(Tone::Faint, format!("At the end, its working set is {set}."));
+    }
     let groups = model.statement_groups();
     document.table(
         "The statements that took the most",

@@ -1,10 +1,14 @@
 //! Pieces together why a process died, from signals, exits and the kernel's log.
 
+mod stopping;
+
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::stopping::Stopping;
 use super::{
     census::{Count, Surroundings},
     crash::{Crash, Fallen},
@@ -58,6 +62,8 @@ pub struct Deaths {
     pub counting: Count,
     counted: Option<(Count, Pid, Instant)>,
     surroundings: Surroundings,
+    /// That of the postmaster's present run.
+    pub stopping: Stopping,
     /// The kernel's log has been accounted for up to this incident.
     last_incident: u64,
     crash: Option<Crash>,
@@ -71,7 +77,7 @@ impl Deaths {
     pub fn new(clock: Clock) -> Self {
         Self {
             clock,
-            log: OomLog::open().ok(),
+            log: None,
             logged: Vec::new(),
             signals: FxHashMap::default(),
             marked: FxHashSet::default(),
@@ -80,6 +86,7 @@ impl Deaths {
             counting: Count::default(),
             counted: None,
             surroundings: Surroundings::default(),
+            stopping: Stopping::default(),
             last_incident: 0,
             crash: None,
             last_crash: None,
@@ -87,8 +94,9 @@ impl Deaths {
         }
     }
 
-    pub fn can_read_log(&self) -> bool {
-        self.log.is_some()
+    pub fn open_log(&mut self) -> Result<()> {
+        self.log = Some(OomLog::open()?);
+        Ok(())
     }
 
     fn read_log(&mut self) {
@@ -96,12 +104,14 @@ impl Deaths {
         self.logged.drain(..self.logged.len().saturating_sub(MOST_LOGGED_KILLS));
     }
 
-    /// The latest incidents in the log whose victims had this postmaster's name and user; how many such
+    /// The latest incidents in the log whose victims had this postmaster's name, user and pod; how many such
     /// incidents there are; and how many victims.
     pub fn earlier_kills(&mut self, postmaster: &Postmaster) -> (Vec<Event>, usize, usize) {
         self.read_log();
         let alike = |kill: &LoggedKill| {
-            kill.report.victim.name == postmaster.name && kill.uid.is_none_or(|uid| uid == postmaster.uid)
+            kill.report.victim.name == postmaster.name
+                && kill.uid.is_none_or(|uid| uid == postmaster.uid)
+                && kill.pod_uid == postmaster.pod_uid
         };
         let kills = self.logged.extract_if(.., |kill| alike(kill) && self.crash.is_none()).collect_vec();
         let victims = kills.len();
@@ -207,6 +217,7 @@ impl Deaths {
                 fallen: Vec::new(),
                 members,
                 took_postmaster: false,
+                stop: None,
                 is_aftermath: true,
             }
         });
@@ -218,7 +229,9 @@ impl Deaths {
             (crash.is_aftermath, self.last_crash) = (false, Some(nanoseconds));
         }
         crash.members.insert(pid, victim.clone());
-        crash.took_postmaster |= Some(pid) == postmaster;
+        if Some(pid) == postmaster {
+            (crash.took_postmaster, crash.stop) = (true, self.stopping.behind_kill_at(at));
+        }
         let signalled = sent.as_ref().map_or(nanoseconds, |sent| sent.at);
         let death = Death {
             cause,
@@ -239,7 +252,7 @@ impl Deaths {
     /// program, and the processes of the cluster that are named.
     fn take_logged(&mut self, crash: &Crash) -> (Option<LoggedKill>, Vec<Pid>) {
         self.read_log();
-        let has_fallen = |pid: Pid| crash.fallen.iter().any(|fallen| fallen.death.victim.pid == pid);
+        let has_fallen = |pid: Pid| crash.fallen.iter().any(|fallen| fallen.killed_pids().contains(&pid));
         // A pid is used again, so only each one's latest kill counts.
         let ours = self.logged.iter().rev().filter(|kill| has_fallen(kill.report.victim.pid));
         let ours =

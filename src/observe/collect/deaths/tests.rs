@@ -7,8 +7,7 @@ const KERNEL: Pid = 0;
 type Exit = (Option<Pid>, bool, i32);
 
 fn causes(exits: &[Exit]) -> Vec<Cause> {
-    let (mut deaths, processes) =
-        (Deaths { log: None, ..Deaths::new(Clock::new()) }, Processes::new(Clock::new()));
+    let (mut deaths, processes) = (Deaths::new(Clock::new()), Processes::new(Clock::new()));
     for (pid, (sender, is_marked, wait_status)) in (100..).zip(exits) {
         if let Some(sender) = *sender {
             let header =
@@ -38,8 +37,7 @@ fn a_kill_of_a_process_that_a_crash_was_ending_has_no_post_mortem_of_its_own() {
     for (pid, started, died, expected) in
         [(101, 5, 13, 1), (101, 11, 13, 2), (101, 5, 60, 2), (POSTMASTER, 5, 13, 2)]
     {
-        let (mut deaths, mut processes) =
-            (Deaths { log: None, ..Deaths::new(Clock::new()) }, Processes::new(Clock::new()));
+        let (mut deaths, mut processes) = (Deaths::new(Clock::new()), Processes::new(Clock::new()));
         let events = [(100, 5, 10), (pid, started, died)].into_iter().flat_map(|(pid, started, died)| {
             processes.observe(
                 &bpf::process { pid, started: started * SECOND, ..Default::default() },
@@ -57,8 +55,7 @@ fn a_kill_of_a_process_that_a_crash_was_ending_has_no_post_mortem_of_its_own() {
 
 #[test]
 fn a_victim_that_is_slow_to_exit_is_still_a_part_of_its_kill() {
-    let (mut deaths, mut processes) =
-        (Deaths { log: None, ..Deaths::new(Clock::new()) }, Processes::new(Clock::new()));
+    let (mut deaths, mut processes) = (Deaths::new(Clock::new()), Processes::new(Clock::new()));
     for pid in [100, 101] {
         let process = bpf::process { pid, ..Default::default() };
         processes.observe(&process, 0);
