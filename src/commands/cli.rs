@@ -33,7 +33,7 @@ use crate::{
         kernel::CounterSet,
         target::Target,
     },
-    view::export::Weight,
+    view::export::{Weight, csv::Rows},
 };
 
 /// Shows what a PostgreSQL server's memory is, who took it and what to do.
@@ -104,7 +104,7 @@ pub enum Command {
     },
     /// Predict a recording's peak under other settings, or recommend settings that fit
     Size(Size),
-    /// Write a recording's backends or stacks for another tool
+    /// Write a recording's backends, statements or stacks for another tool
     Export {
         #[command(flatten)]
         range: RecordingRange,
@@ -113,6 +113,9 @@ pub enum Command {
         /// What the stacks of folded and pprof are weighed by
         #[arg(long, value_enum, default_value = "growth")]
         weight: Weight,
+        /// What the rows of csv are [default: backends]
+        #[arg(long, value_enum)]
+        rows: Option<Rows>,
     },
     /// Say what works on this host, and how to get the rest
     Doctor {

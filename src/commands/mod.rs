@@ -60,7 +60,9 @@ pub fn run(cli: Cli) -> Result<()> {
             offline::report(&range, format, baseline.as_deref())
         }
         Some(Command::Size(arguments)) => offline::size(arguments),
-        Some(Command::Export { range, format, weight }) => offline::export(&range, format, weight),
+        Some(Command::Export { range, format, weight, rows }) => {
+            offline::export(&range, format, weight, rows)
+        }
         Some(Command::Doctor { target }) => doctor::run(&target.target()),
         Some(Command::Demo { duration }) => demo::run(duration),
         Some(Command::Manual { directory }) => manual(&directory),

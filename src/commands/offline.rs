@@ -19,7 +19,7 @@ use crate::{
     explain::{findings, sizing::Scenario},
     store::recording::Recording,
     view::{
-        export::{self, Weight},
+        export::{self, Weight, csv::Rows},
         overview::{self, RecordedCluster},
         playback::{Player, Reading},
         report::{self, Comparison, Report},
@@ -95,10 +95,16 @@ pub fn size(Size { range, memory, connections, settings, format }: Size) -> Resu
     }
 }
 
-pub fn export(range: &RecordingRange, format: ExportFormat, weight: Weight) -> Result<()> {
+pub fn export(
+    range: &RecordingRange,
+    format: ExportFormat,
+    weight: Weight,
+    rows: Option<Rows>,
+) -> Result<()> {
+    ensure!(rows.is_none() || matches!(format, ExportFormat::Csv), "--rows is for --format csv");
     let reading = range.reading()?;
     to_stdout(|out| match format {
-        ExportFormat::Csv => export::csv::write(&reading, out),
+        ExportFormat::Csv => export::csv::write(&reading, rows.unwrap_or_default(), out),
         ExportFormat::Folded => export::write_folded(&export::stacks(&reading, weight)?, out),
         ExportFormat::Pprof => {
             ensure!(!io::stdout().is_terminal(), "a pprof profile is not text: redirect it to a file");

@@ -143,7 +143,7 @@ pub fn wrap(text: &str, width: usize) -> Vec<String> {
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     match count.try_into().unwrap_or(u64::MAX) {
         1 => format!("1 {noun}"),
-        count if noun.ends_with('s') => format!("{count} {noun}es"),
+        count if noun.ends_with('s') || noun.ends_with("sh") => format!("{count} {noun}es"),
         count => format!("{count} {noun}s"),
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     },
     explain::{
         findings::{self, Finding, Severity, Tense},
-        model::Model,
+        model::{Model, PostMortem},
     },
 };
 
@@ -65,14 +65,14 @@ impl Alert {
             ),
             // A crash has one post-mortem, which counts its further deaths.
             EventKind::Death(death) => {
-                let post_mortem = model.state.past.post_mortem_of(event.at, death)?;
+                let post_mortem = PostMortem::of(&model.state.past.post_mortems, event.at, death)?;
                 let finding = post_mortem.finding();
                 let words = match death.cause {
                     Cause::OomKill => finding.summary,
                     _ => Item::Death(post_mortem).summary(),
                 };
                 let line = words + &statement(finding.statements.first().map(|query| &**query));
-                ("death", line, json::death(model, event.at, death))
+                ("death", line, json::death(event.at, death, Some(post_mortem)))
             }
             _ => return None,
         };

@@ -36,6 +36,10 @@ fn a_recording_gives_the_same_report_however_it_was_passed_on() {
         "{ printf '\\xef\\xbb\\xbf'; sed 's/$/\\r/' plain; } | zstd -c",
         "sed G plain",
         "head -c -1 plain",
+        "jq -cS . plain",
+        "jq -S . plain",
+        "jq --tab . plain | sed 's/$/\\r/'",
+        "jq -cS . plain | zstd -c",
     ] {
         assert!(after(script).as_ref() == Ok(&truth), "{script}: {:?}", after(script).err());
     }
@@ -77,7 +81,6 @@ fn what_is_no_recording_is_refused_with_its_cause() {
     for (script, cause) in [
         ("true", "is empty"),
         ("cat /etc/passwd", "is not a pgmemtrace recording"),
-        ("jq -cS . plain", "reformatted by another program"),
         ("gzip -c plain", "unpack it first"),
         ("iconv -t UTF-16 plain", "converted to UTF-16"),
         ("head -n 2 plain", "holds no intact tick"),

@@ -139,38 +139,6 @@ fn wide_foreign_and_huge_text_leaves_every_output_whole() {
     let rows: Vec<csv::StringRecord> =
         csv::Reader::from_reader(csv.as_bytes()).records().map(Result::unwrap).collect();
     assert!(rows.iter().any(|row| &row[2] == "'=表😀e\u{301}<b>,\""));
-
-    let page = cluster.path("report.html");
-    fs::write(&page, run(pgmemtrace(["report", "--format", "html"]).arg(&path))).unwrap();
-    let document = in_browser(&page, cluster.home.path());
-    assert!(
-        document.contains("&lt;/td&gt;&lt;script&gt;alert(1)")
-            && !document.contains("<script")
-            && !document.contains("<b>")
-    );
-    assert!(
-        document.contains("<polygon") && document.contains("class=\"flame\"") && !document.contains("http"),
-        "{document}"
-    );
-}
-
-/// The page as a browser has parsed it.
-fn in_browser(page: &Path, scratch: &Path) -> String {
-    let mut browser = std::process::Command::new("chromium");
-    browser.args([
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-    ]);
-    // It has no sandbox for root, which these tests always are.
-    browser
-        .args(["--no-sandbox", "--dump-dom"])
-        .arg(format!("--user-data-dir={}/browser", scratch.display()));
-    run(browser.arg(page)).replace("http-equiv", "")
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn figures_and_identity_agree_with_proc_and_pg_stat_activity() {
         let figures = |pid| FIGURES.map(|(_, name)| try_proc_bytes(pid, "status", name).unwrap_or(0));
         let before = BTreeMap::from_iter(children(cluster.pid).into_iter().map(|pid| (pid, figures(pid))));
         let snapshot = cluster.snapshot();
-        let query_id = if postgres.major >= 14 { "query_id" } else { "NULL" };
+        let query_id = if postgres.major >= 14 { "query_id::text" } else { "NULL" };
         let truth = cluster.sql(&format!(
             "SELECT json_agg(a) FROM (SELECT pid, backend_type AS kind, usename AS user, datname AS database, state, leader_pid,
                application_name AS application, regexp_replace(nullif(query, ''), '\\m\\d+', '?', 'g') AS query, {query_id} AS query_id

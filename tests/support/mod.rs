@@ -1,6 +1,7 @@
 //! Real clusters, real sessions and the real binary, for the tests and the benchmarks.
 #![allow(dead_code, unused_imports, reason = "each of the three programs uses a part")]
 
+mod browser;
 mod cluster;
 mod gdb;
 mod namespace;
@@ -18,6 +19,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use browser::*;
 pub use cluster::*;
 pub use gdb::*;
 pub use namespace::*;

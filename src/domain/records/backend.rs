@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{ContextTotal, Contexts, Execution, is_default};
+use super::{ContextTotal, Contexts, Execution, QueryId, is_default};
 use crate::domain::{
     text::Text,
     units::{Gain, Time, sum},
@@ -136,7 +136,8 @@ pub type Tags = BTreeMap<Text, Text>;
 pub struct Activity {
     pub state: Option<Text>,
     pub query: Option<Text>,
-    pub query_id: Option<i64>,
+    #[serde(rename = "queryid", alias = "query_id")]
+    pub query_id: Option<QueryId>,
     #[serde(default, skip_serializing_if = "Tags::is_empty")]
     pub tags: Tags,
     /// When the statement began.

@@ -7,7 +7,7 @@ use serde_with::skip_serializing_none;
 
 use super::{
     Alarm, Census, ContainerStop, ContextTotal, Counters, Execution, Intervention, Ledger, Pid, Profile,
-    Program, Session, Settings, Tags, Team, is_default,
+    Program, QueryId, Session, Settings, Tags, Team, is_default,
 };
 use crate::domain::{text::Text, units::Time};
 
@@ -120,6 +120,8 @@ pub struct LastState {
     pub session: Session,
     pub state: Option<Text>,
     pub query: Option<Text>,
+    #[serde(rename = "queryid")]
+    pub query_id: Option<QueryId>,
     pub counters: Counters,
     pub oom_score_adj: i32,
     pub contexts: Vec<ContextTotal>,

@@ -36,7 +36,7 @@ pub struct StatementGroup {
 }
 
 impl StatementGroup {
-    fn of(run: &Statement) -> Self {
+    pub fn of(run: &Statement) -> Self {
         Self {
             text: run.query.as_ref().map_or_else(|| "(text unknown)".into(), |query| normalise(query).into()),
             runs: 1,

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{ContextTotal, Execution, Pid, Profile, Session, Settings, Tags, Task};
+use super::{ContextTotal, Execution, Pid, Profile, QueryId, Session, Settings, Tags, Task};
 use crate::domain::{
     text::Text,
     units::{Time, Total},
@@ -21,7 +21,8 @@ pub struct Statement {
     pub ended: Option<Time>,
     pub session: Session,
     pub query: Option<Text>,
-    pub query_id: Option<i64>,
+    #[serde(rename = "queryid", alias = "query_id")]
+    pub query_id: Option<QueryId>,
     #[serde(default, skip_serializing_if = "Tags::is_empty")]
     pub tags: Tags,
     /// Private memory above where it started, plus dynamic shared memory.

@@ -14,6 +14,7 @@ mod growth;
 mod guard;
 mod pod;
 mod profile;
+mod query_id;
 mod unknown;
 
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,7 @@ pub use self::{
     guard::*,
     pod::*,
     profile::{Profile, Profiler},
+    query_id::QueryId,
     unknown::{known_items, known_or_none},
 };
 use crate::domain::units::Time;

@@ -2,11 +2,13 @@
 
 mod sums;
 mod time;
+mod typed_time;
 
 use std::time::Duration;
 
 pub use sums::{Gain, Total, difference, sum, totals_by_key};
-pub use time::{Time, TypedTime};
+pub use time::Time;
+pub use typed_time::TypedTime;
 
 pub const KB: u64 = 1 << 10;
 pub const MB: u64 = 1 << 20;

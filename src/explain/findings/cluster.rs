@@ -21,7 +21,12 @@ const THRASHING_PRESSURE: f32 = 15.0;
 const THRASHING_SWAP_RATE: u64 = 10 * MB;
 /// With fewer seconds than this left, being near the limit is critical.
 const CRITICAL_SECONDS: u64 = 120;
-const RAISE_HIGH: &str = "End the largest holder, or raise memory.high, which systemd calls MemoryHigh.";
+const RAISE_HIGH: &str = "raise memory.high, which systemd calls MemoryHigh.";
+
+/// What to do about a shortage. Once it is over, there is no holder left to end.
+fn relieve(tense: Tense, otherwise: &str) -> String {
+    format!("{}, or {otherwise}", tense.pick("End the largest holder", "Deal with what held the memory then"))
+}
 
 fn page_tables(model: &Model, tense: Tense) -> Option<Finding> {
     let (ledger, state) = (&model.ledger, &model.state);
@@ -175,7 +180,7 @@ fn thrashing(model: &Model, tense: Tense) -> Option<Finding> {
                 tense.pick("wait", "waited")
             ),
             evidence: kill.into_iter().collect(),
-            remedy: RAISE_HIGH.to_owned(),
+            remedy: relieve(tense, RAISE_HIGH),
             is_context: true,
             ..Finding::default()
         });
@@ -191,9 +196,7 @@ fn thrashing(model: &Model, tense: Tense) -> Option<Finding> {
             tense.pick("is", "was"),
             size(swapped_in)
         ),
-        remedy: "End the largest holder, or run fewer statements at once. More swap only makes it last \
-                 longer."
-            .to_owned(),
+        remedy: relieve(tense, "run fewer statements at once. More swap only makes it last longer."),
         is_context: true,
         ..Finding::default()
     })
@@ -219,23 +222,27 @@ fn near_limit(model: &Model, tense: Tense) -> Option<Finding> {
         LimitKind::Kill => (
             limit.name(),
             format!(
-                "Of the cluster, the OOM killer would take {} first, for which it counts {}",
+                "Of the cluster, the OOM killer would {} {} first, for which it counts {}",
+ tense.pick("take", "have taken"),
                 victim.pid,
                 size(victim.counters.oom_weight())
             ),
-            "End the largest holder now: a kill restarts the whole cluster, whichever backend it takes.",
+            match tense {
+                Tense::Present => "End the largest holder now: a kill restarts the whole cluster, whichever backend it takes.".to_owned(),
+                Tense::Past => relieve(tense, "raise the limit. With --guard, a runaway is stopped before the kill."),
+            },
         ),
         LimitKind::Throttle => (
             "cgroup's memory.high",
             "Beyond it nothing is killed, and every backend that needs memory is slowed down".to_owned(),
-            RAISE_HIGH,
+            relieve(tense, RAISE_HIGH),
         ),
         LimitKind::Commit => (
             "commit limit",
             "Under vm.overcommit_memory = 2, it counts all that is mapped. Beyond it, statements fail with \"out of \
              memory\""
                 .to_owned(),
-            "End the largest holder, or raise vm.overcommit_ratio.",
+            relieve(tense, "raise vm.overcommit_ratio."),
         ),
     };
     Some(Finding {
@@ -253,7 +260,7 @@ fn near_limit(model: &Model, tense: Tense) -> Option<Finding> {
             size(limit.bytes)
         ),
         evidence: vec![in_use, beyond],
-        remedy: remedy.to_owned(),
+        remedy,
         is_context: true,
         ..Finding::default()
     })

@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::{
-    Finding, FindingPart, LARGE, NOTABLE, Severity, Tense,
+    Finding, FindingPart, LARGE, NOTABLE, Severity, Subject, Tense,
     holdings::{self, Holding, Source},
     is_large_in_sum, kubernetes, who,
     wording::{evidence, remedy},
@@ -97,8 +97,18 @@ fn describe(model: &Model, holdings: &[Holding], tense: Tense) -> Option<Finding
         cause: part.cause.map(|cause| cause.name),
         bytes: part.touched,
     });
-    Some(Finding {
+    let (session, tags, query_id, repeats) = match largest.source {
+        Source::Statement(run, runs) => (&run.session, &run.tags, run.query_id, Some(runs)),
+        Source::Working(backend) => {
+            (&backend.session, &backend.activity.tags, backend.activity.query_id, None)
+        }
+        Source::Lasting(backend) => (&backend.session, &backend.activity.tags, None, None),
+    };
+    let ends_with_statement = run.is_some() && main.largest().lifetime != Some(Lifetime::Session);
+    let finding = Finding {
         id,
+        repeats,
+        subject: Subject::of(holdings.iter().filter_map(Holding::query).filter(|_| ends_with_statement)),
         cause: main.cause.map(|cause| cause.name),
         severity: Severity::warning_if(
             is_large && !is_asked_for || is_crowding || bytes >= LARGE.max(model.ledger.limit / 4),
@@ -116,11 +126,12 @@ fn describe(model: &Model, holdings: &[Holding], tense: Tense) -> Option<Finding
         saves_bytes: advice.leaves.map(saving),
         advised_value: advice.value,
         holders: holdings.iter().filter(|_| !is_over).map(|holding| (holding.pid, holding.bytes)).collect(),
-        ends_with_statement: run.is_some() && main.largest().lifetime != Some(Lifetime::Session),
+        ends_with_statement,
         run: run.filter(|_| holdings.len() == 1).map(|started| (largest.pid, started)),
         pids,
         ..Finding::default()
-    })
+    };
+    Some(finding.run_by(session, tags, query_id))
 }
 
 pub(super) fn find(model: &Model, groups: &[StatementGroup], tense: Tense) -> Vec<Finding> {

@@ -3,20 +3,20 @@
 use itertools::Itertools;
 
 use super::{
-    Finding, Severity,
+    Finding, Severity, Subject,
     kubernetes::stop_remedy,
     verdict::{Diagnosis, Verdict},
 };
 use crate::{
     domain::{
-        records::{Cause, EventKind},
+        records::{Cause, LastState},
         text::or_blank,
-        units::{size, span},
+        units::{Time, size, span},
     },
     explain::{
         blame::{Blame, Holder},
         causes::{Account, Evidence},
-        model::{Model, PostMortem},
+        model::PostMortem,
     },
 };
 
@@ -66,16 +66,20 @@ impl PostMortem {
 
     pub fn finding(&self) -> Finding {
         let victim = &self.death.victim;
-        let plain = |id, remedy: &str| Finding {
-            id,
-            severity: Severity::Warning,
-            pids: vec![victim.pid],
-            bytes: victim.counters.private(),
-            summary: self.headline(),
-            evidence: vec![format!("At {}; the post-mortem has the details", self.at)],
-            statements: victim.query.iter().cloned().collect(),
-            remedy: remedy.to_owned(),
-            ..Finding::default()
+        let plain = |id, remedy: &str| {
+            Finding {
+                id,
+                severity: Severity::Warning,
+                pids: vec![victim.pid],
+                bytes: victim.counters.private(),
+                summary: self.headline(),
+                evidence: vec![format!("At {}; the post-mortem has the details", self.at)],
+                statements: victim.query.iter().cloned().collect(),
+                remedy: remedy.to_owned(),
+                at: self.at,
+                ..Finding::default()
+            }
+            .about(victim)
         };
         match self.death.cause {
             Cause::OomKill => self.with_blame(plain(OOM_KILL, "")),
@@ -105,6 +109,14 @@ impl PostMortem {
         });
         let one = blame.team().map(|team| team.state.pid);
         let queries = blame.culprits.iter().filter_map(|share| share.team()?.state.query.clone());
+        // Kills that are no session's fault are repeats if the same party is to blame.
+        let finding = match blame.team() {
+            Some(team) => finding.about(&team.state),
+            None => {
+                let party = blame.culprits.first().map_or("", |share| share.holder.kind());
+                Finding { subject: Subject::Party(party), who: None, query_id: None, ..finding }
+            }
+        };
         Finding {
             cause,
             severity: Severity::Critical,
@@ -119,32 +131,29 @@ impl PostMortem {
     }
 }
 
-pub(super) fn find(model: &Model) -> Vec<Finding> {
-    let past = &model.state.past;
-    let failures = past.events.iter().rev().filter_map(|event| {
-        let EventKind::FailedAllocation { bytes, backend } = &event.what else { return None };
-        let Diagnosis { holder, remedy, setting, .. } =
-            Diagnosis::of(&Account::of(Evidence::of_last_state(backend)));
-        Some(Finding {
-            id: "failed-allocation",
-            severity: Severity::Warning,
-            pids: vec![backend.pid],
-            bytes: backend.counters.private().saturating_add(*bytes),
-            summary: format!(
-                "Backend {} was refused {} while it held {}{holder}",
-                backend.pid,
-                size(*bytes),
-                size(backend.counters.private()),
-            ),
-            evidence: vec![format!(
-                "At {}; the statement fails with \"out of memory\", and the server stays up",
-                event.at
-            )],
-            statements: backend.query.iter().cloned().collect(),
-            setting,
-            remedy,
-            ..Finding::default()
-        })
-    });
-    past.post_mortems.iter().rev().map(PostMortem::finding).chain(failures).collect()
+pub(super) fn failed_allocation(at: Time, bytes: u64, backend: &LastState) -> Finding {
+    let Diagnosis { holder, remedy, setting, cause } =
+        Diagnosis::of(&Account::of(Evidence::of_last_state(backend)));
+    let held = backend.counters.private();
+    let finding = Finding {
+        id: "failed-allocation",
+        cause,
+        severity: Severity::Warning,
+        pids: vec![backend.pid],
+        bytes: held.saturating_add(bytes),
+        summary: format!(
+            "Backend {} was refused {} while it held {}{holder}",
+            backend.pid,
+            size(bytes),
+            size(held)
+        ),
+        evidence: vec![format!(
+            "At {at}; the statement fails with \"out of memory\", and the server stays up"
+        )],
+        statements: backend.query.iter().cloned().collect(),
+        setting,
+        remedy,
+        ..Finding::default()
+    };
+    finding.about(backend)
 }

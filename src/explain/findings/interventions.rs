@@ -1,13 +1,10 @@
 //! Findings from what the guard did: a client saw only an error, and somebody has to learn why.
 
 use super::{Finding, Severity, Tense, verdict::Diagnosis};
-use crate::{
-    domain::{
-        records::{Action, EventKind, Intervention, Reason, Team},
-        text::{counted, or_blank},
-        units::size,
-    },
-    explain::model::Model,
+use crate::domain::{
+    records::{Action, Intervention, Reason, Team},
+    text::counted,
+    units::{Time, size},
 };
 
 pub const ID: &str = "intervention";
@@ -56,30 +53,23 @@ impl Intervention {
             Reason::Asked => format!("A key on the screen {deed}"),
         }
     }
-}
 
-pub(super) fn find(model: &Model) -> impl Iterator<Item = Finding> {
-    model.state.past.events.iter().rev().filter_map(|event| {
-        let EventKind::Intervention(intervention) = &event.what else { return None };
-        let (team, state) = (&intervention.team, &intervention.team.state);
+    pub(super) fn finding(&self, at: Time) -> Finding {
+        let (team, state) = (&self.team, &self.team.state);
         let Diagnosis { remedy, cause, setting, .. } = Diagnosis::of(&team.account());
-        let who = Some(state.session.describe(&state.tags)).filter(|who| !who.is_empty());
-        Some(Finding {
+        let finding = Finding {
             id: ID,
             cause,
-            severity: Severity::warning_if(intervention.reason != Reason::Asked),
+            severity: Severity::warning_if(self.reason != Reason::Asked),
             pids: vec![state.pid],
             bytes: team.bytes,
-            summary: format!("{}. {}", intervention.headline(), team.describe(Tense::Past)),
-            evidence: vec![format!(
-                "At {}{}; its client's error does not say why",
-                event.at,
-                or_blank(who.map(|who| format!(", for {who}")))
-            )],
+            summary: format!("{}. {}", self.headline(), team.describe(Tense::Past)),
+            evidence: vec![format!("At {at}; its client's error does not say why")],
             statements: state.query.iter().cloned().collect(),
             setting,
             remedy,
             ..Finding::default()
-        })
-    })
+        };
+        finding.about(state)
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{Finding, NOTABLE, Severity, Tense};
 use crate::{
     domain::{
-        records::{ContainerStop, EventKind, PodScope},
+        records::{ContainerStop, PodScope},
         text::or_blank,
         units::{KB, MB, size, span},
     },
@@ -114,14 +114,9 @@ pub(super) fn stop_remedy(stop: &ContainerStop, waited: Duration) -> String {
 }
 
 /// An eviction through which PostgreSQL shut down in time. One that killed it has that death's finding.
-fn eviction(model: &Model) -> Option<Finding> {
-    let past = &model.state.past;
-    let has_killed = |stop| past.post_mortems.iter().any(|post_mortem| post_mortem.death.stop == Some(stop));
-    let stop = past.events.iter().rev().find_map(|event| match event.what {
-        EventKind::ContainerStop(stop) if stop.may_be_eviction() && !has_killed(stop) => Some(stop),
-        _ => None,
-    })?;
-    Some(Finding {
+pub(super) fn eviction(stop: &ContainerStop, post_mortems: &[PostMortem]) -> Option<Finding> {
+    let has_killed = post_mortems.iter().any(|post_mortem| post_mortem.death.stop == Some(*stop));
+    (stop.may_be_eviction() && !has_killed).then(|| Finding {
         id: EVICTED,
         severity: Severity::Warning,
         summary: stop.summary(),
@@ -131,7 +126,7 @@ fn eviction(model: &Model) -> Option<Finding> {
     })
 }
 
-fn page_cache(model: &Model, tense: Tense) -> Option<Finding> {
+pub(super) fn page_cache(model: &Model, tense: Tense) -> Option<Finding> {
     let set = model.state.host.working_set.filter(|set| set.cache >= NOTABLE.max(set.bytes / 5))?;
     Some(Finding {
         id: "working-set-cache",
@@ -148,8 +143,4 @@ fn page_cache(model: &Model, tense: Tense) -> Option<Finding> {
         is_context: true,
         ..Finding::default()
     })
-}
-
-pub(super) fn find(model: &Model, tense: Tense) -> impl Iterator<Item = Finding> {
-    eviction(model).into_iter().chain(page_cache(model, tense))
 }

@@ -8,6 +8,7 @@ mod incidents;
 mod interventions;
 mod kubernetes;
 mod leak;
+mod merging;
 mod on_disk;
 mod ranking;
 mod retention;
@@ -22,21 +23,24 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-pub use self::verdict::Verdict;
+use self::merging::{Subject, shortlist};
+pub use self::{
+    merging::{conclude, merge},
+    verdict::Verdict,
+};
 use crate::{
     domain::{
-        records::Pid,
+        records::{Event, EventKind, LastState, Pid, QueryId, Session, Tags},
         text::{Text, counted},
         units::{MB, Time},
     },
-    explain::model::Model,
+    explain::model::{Model, Past, PostMortem},
 };
 
 /// What one backend or statement holds gets no finding below this size.
 const NOTABLE: u64 = 16 * MB;
 /// From this size on it gets a warning, unless a setting asked for the memory.
 const LARGE: u64 = 64 * MB;
-const MOST_PIDS: usize = 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -90,8 +94,16 @@ pub struct Finding {
     /// Its row in the table of causes.
     pub cause: Option<&'static str>,
     pub severity: Severity,
-    /// The backends that it is about, the largest first.
+    /// When it was at its worst; for a statement, when that began.
+    pub at: Time,
+    /// How many incidents, or runs of its statement, it stands for.
+    pub repeats: Option<u64>,
+    /// The largest of the backends that it is about, the largest first; and how many more there are.
     pub pids: Vec<Pid>,
+    pub more_pids: usize,
+    /// Who ran the first of `statements`, in words; and that statement's id.
+    pub who: Option<String>,
+    pub query_id: Option<QueryId>,
     pub bytes: u64,
     pub summary: String,
     pub evidence: Vec<String>,
@@ -106,6 +118,8 @@ pub struct Finding {
     pub saves_bytes: Option<u64>,
     /// What would stop it now. Only a critical finding has this.
     pub sql: Option<String>,
+    #[serde(skip)]
+    subject: Subject,
     /// Set if it describes a state or a setting and names no cause. Such a finding comes after those that do.
     #[serde(skip)]
     is_context: bool,
@@ -129,6 +143,19 @@ impl Finding {
         incidents::IDS.contains(&self.id) || [interventions::ID, kubernetes::EVICTED].contains(&self.id)
     }
 
+    /// Says who ran its first statement.
+    fn run_by(self, session: &Session, tags: &Tags, query_id: Option<QueryId>) -> Self {
+        let database = session.database.as_ref().map(|name| format!("database {name}"));
+        let names = [session.describe(tags)].into_iter().chain(database).filter(|names| !names.is_empty());
+        Self { who: Some(itertools::join(names, ", ")).filter(|who| !who.is_empty()), query_id, ..self }
+    }
+
+    /// Makes it a finding about the statement of this process.
+    fn about(self, state: &LastState) -> Self {
+        let subject = Subject::of(state.query.as_ref().filter(|_| state.is_active()));
+        Self { subject, ..self.run_by(&state.session, &state.tags, state.query_id) }
+    }
+
     /// A key for sorting, in which the most important finding is lowest.
     pub fn rank(&self) -> impl Ord + use<> {
         // A kill comes before the findings that led up to it.
@@ -136,6 +163,7 @@ impl Finding {
             Reverse(self.severity),
             self.id != incidents::OOM_KILL,
             self.is_context,
+            Reverse(self.repeats.filter(|_| self.is_of_event())),
             Reverse(self.bytes),
             self.id,
         )
@@ -161,49 +189,8 @@ fn is_near_limit(model: &Model) -> bool {
     share_left < 0.1 || share_left < 0.3 && model.time_to_limit().is_some_and(|left| left.as_secs() < 600)
 }
 
-/// Keeps one finding of each kind, and puts the most important first. Of two that are much alike, it keeps the
-/// one that comes first.
-fn shortlist(findings: impl IntoIterator<Item = Finding>) -> Vec<Finding> {
-    let mut kept: Vec<Finding> = Vec::new();
-    for finding in findings {
-        let weight = |finding: &Finding, bytes| (finding.severity, !finding.is_context, bytes);
-        let most = finding.bytes.max(finding.most_bytes);
-        match kept.iter_mut().find(|known| (known.id, known.cause) == (finding.id, finding.cause)) {
-            Some(known) if weight(&finding, most / 16 * 15) > weight(known, known.bytes) => *known = finding,
-            Some(known) if known.severity == finding.severity => {
-                known.most_bytes = known.most_bytes.max(most)
-            }
-            Some(_) => {}
-            None => kept.push(finding),
-        }
-    }
-    kept.sort_by_key(Finding::rank);
-    kept
-}
-
-/// The worst of each kind, from the findings of two times. A statement keeps only its later finding, which has
-/// its whole peak, at the highest severity that it reached.
-pub fn merge(mut later: Vec<Finding>, mut earlier: Vec<Finding>) -> Vec<Finding> {
-    // That a statement's memory was retained says more than the statement alone, once its backend has gone.
-    let is_retention = |finding: &Finding| finding.id == retention::ID && finding.run.is_some();
-    later.retain(|new| {
-        is_retention(new) || !earlier.iter().any(|old| is_retention(old) && old.run == new.run)
-    });
-    earlier.retain(|old| {
-        let successor = later.iter_mut().find(|new| new.run.is_some() && new.run == old.run);
-        successor.map(|new| new.severity = new.severity.max(old.severity)).is_none()
-    });
-    // A backend that was worth stopping earlier has moved on since, or its pid is another's.
-    earlier.iter_mut().for_each(|old| {
-        old.sql = later
-            .iter()
-            .find(|new| (new.id, new.cause) == (old.id, old.cause))
-            .and_then(|new| new.sql.clone());
-    });
-    shortlist(later.into_iter().chain(earlier))
-}
-
-pub fn find(model: &Model, tense: Tense) -> Vec<Finding> {
+/// The findings about what is held, or was. They have yet to go through `conclude`.
+pub fn find_states(model: &Model, tense: Tense) -> Vec<Finding> {
     let mut groups = model.statement_groups();
     groups.retain(|group| !group.is_mixed());
     let mut findings = holders::find(model, &groups, tense);
@@ -211,14 +198,33 @@ pub fn find(model: &Model, tense: Tense) -> Vec<Finding> {
     findings.extend(on_disk::find(model, tense));
     findings.extend(statements::find(model, &groups));
     findings.extend(cluster::find(model, tense));
+    findings.extend(kubernetes::page_cache(model, tense));
     findings.extend(idle::find(model, &findings, tense));
     findings.extend(leak::find(model, &findings, tense));
     if is_near_limit(model) {
         findings.iter_mut().for_each(|finding| urgent::escalate(model, finding));
     }
-    findings.extend(incidents::find(model));
-    findings.extend(interventions::find(model));
-    findings.extend(kubernetes::find(model, tense));
-    findings.iter_mut().for_each(|finding| finding.pids.truncate(MOST_PIDS));
+    for finding in &mut findings {
+        finding.at = finding.run.map_or(model.state.at, |(_, started)| started);
+    }
     shortlist(findings)
+}
+
+/// The finding about an event, if it is an incident. A death's comes from its post-mortem instead.
+pub fn of_event(event: &Event, post_mortems: &[PostMortem]) -> Option<Finding> {
+    let finding = match &event.what {
+        EventKind::FailedAllocation { bytes, backend } => {
+            incidents::failed_allocation(event.at, *bytes, backend)
+        }
+        EventKind::Intervention(intervention) => intervention.finding(event.at),
+        EventKind::ContainerStop(stop) => kubernetes::eviction(stop, post_mortems)?,
+        _ => return None,
+    };
+    Some(Finding { at: event.at, ..finding })
+}
+
+pub fn find(model: &Model, tense: Tense) -> Vec<Finding> {
+    let Past { events, post_mortems, .. } = &model.state.past;
+    let of_events = events.iter().filter_map(|event| of_event(event, post_mortems));
+    conclude(find_states(model, tense), post_mortems.iter().map(PostMortem::finding).chain(of_events))
 }

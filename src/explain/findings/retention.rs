@@ -159,7 +159,7 @@ pub(super) fn add(model: &Model, groups: &[StatementGroup], tense: Tense, findin
             kept.evidence
                 .splice(..0, [taken.summary.clone()].into_iter().chain(taken.evidence.iter().cloned()));
             kept.remedy = format!("{} To take less to begin with: {}", kept.remedy, taken.remedy);
-            findings.push(Finding { run: taken.run, cause: taken.cause, ..kept });
+            findings.push(Finding { run: taken.run, cause: taken.cause, who: taken.who.clone(), ..kept });
         }
         (kept, _) => findings.extend(kept.into_iter().chain(taken_for_variables)),
     }

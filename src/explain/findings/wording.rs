@@ -9,26 +9,14 @@ use crate::{
         text::{Text, clip, counted, or_blank},
         units::{MB, size},
     },
-    explain::causes::{Advice, Evidence, Part, Place},
+    explain::{
+        causes::{Advice, Evidence, Part, Place},
+        model::is_plumbing,
+    },
 };
 
 const MOST_PARTS: usize = 4;
 const MOST_CALLERS: usize = 4;
-/// Functions that only hand out or copy memory, and so say nothing of its cause.
-const PLUMBING: [&str; 12] = [
-    "AllocSet",
-    "MemoryContext",
-    "Generation",
-    "Bump",
-    "Slab",
-    "palloc",
-    "repalloc",
-    "FunctionCall",
-    "DirectFunctionCall",
-    "ExecInterp",
-    "mem",
-    "__",
-];
 
 /// The node, with the first table beneath it.
 fn node_line(plan: &Plan, node: &PlanNode, count: usize) -> String {
@@ -66,10 +54,7 @@ fn callers_line(profile: &Profile) -> Option<String> {
             .map(|(name, _)| name.clone())
             .collect_vec()
     };
-    let telling = heavy(&profile.functions)
-        .into_iter()
-        .rev()
-        .filter(|name| !PLUMBING.iter().any(|start| name.starts_with(start)));
+    let telling = heavy(&profile.functions).into_iter().rev().filter(|name| !is_plumbing(name));
     let (functions, libraries) = (
         telling.take(MOST_CALLERS).map(|name| clip(&name, 60)).join(" < "),
         heavy(&profile.libraries).iter().join(", "),
@@ -115,17 +100,9 @@ pub(super) fn evidence(holding: &Holding, is_one_of_many: bool) -> Vec<String> {
     match holding.source {
         Source::Statement(statement, runs) => {
             let of_many = or_blank((runs > 1).then(|| format!(", the largest of {runs} runs")));
-            let who = Some(statement.session.describe(&statement.tags)).filter(|who| !who.is_empty());
-            circumstances = Some(format!(
-                "At {}{of_many}{task}{}",
-                statement.started,
-                or_blank(who.map(|who| format!("; {who}")))
-            ));
+            circumstances = Some(format!("At {}{of_many}{task}", statement.started));
         }
-        Source::Working(backend) => {
-            circumstances =
-                Some(format!("In a statement{task}; {}", backend.session.describe(&backend.activity.tags)));
-        }
+        Source::Working(_) => circumstances = Some(format!("In a statement{task}")),
         Source::Lasting(backend) => {
             let mut idents = backend.contexts.iter().flat_map(|contexts| &contexts.idents);
             let example =

@@ -2,7 +2,43 @@
 
 use std::cmp::Reverse;
 
+use itertools::Itertools;
+
 use crate::domain::{text::Text, units::Gain};
+
+/// How the names start of the functions that only hand out or copy memory, or pass a call on.
+const PLUMBING: [&str; 12] = [
+    "AllocSet",
+    "MemoryContext",
+    "Generation",
+    "Bump",
+    "Slab",
+    "palloc",
+    "repalloc",
+    "FunctionCall",
+    "DirectFunctionCall",
+    "ExecInterp",
+    "mem",
+    "__",
+];
+
+/// Whether a function says nothing of why memory was taken.
+pub fn is_plumbing(function: &str) -> bool {
+    PLUMBING.iter().any(|start| function.starts_with(start))
+}
+
+/// The frames that mean something to a DBA. Those without a name stand for their library, unless that is the server
+/// itself or the C library. Plumbing goes, and so do repeats.
+pub fn telling_frames(frames: &[Text]) -> Vec<Text> {
+    let is_allocator = |name: &str| ["malloc", "calloc", "realloc"].contains(&name);
+    let named = frames.iter().filter_map(|frame| match frame.split_once("+0x") {
+        Some((file, _)) => (file.contains(".so") && !file.starts_with("libc.")).then(|| file.into()),
+        None => {
+            (!is_plumbing(frame) && !is_allocator(frame) && !frame.starts_with("0x")).then(|| frame.clone())
+        }
+    });
+    named.dedup().collect()
+}
 
 #[derive(Debug, Default)]
 pub struct Flame {

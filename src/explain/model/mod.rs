@@ -5,6 +5,7 @@ mod history;
 mod holder;
 mod huge_pages;
 mod ledger;
+mod owners;
 mod past;
 mod post_mortem;
 mod totals;
@@ -15,10 +16,11 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    flame::Flame,
+    flame::{Flame, is_plumbing, telling_frames},
     history::{ClusterSample, History, Inspected, MOST_FOLLOWED, WINDOW},
     holder::{holder_of, outside_contexts},
     ledger::ClusterLedger,
+    owners::Owners,
     past::Past,
     post_mortem::PostMortem,
     trend::Trend,

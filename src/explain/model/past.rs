@@ -11,8 +11,8 @@ use super::{
 };
 use crate::domain::{
     records::{
-        Backend, Counters, Death, Event, EventKind, Growth, Hardware, Pid, StatementGroups, Tick, Trace,
-        Update, known_items, known_or_none,
+        Backend, Counters, Event, EventKind, Growth, Hardware, Pid, StatementGroups, Tick, Trace, Update,
+        known_items, known_or_none,
     },
     units::{Gain, Time, sum},
 };
@@ -95,11 +95,6 @@ impl Past {
 
     pub fn is_tracing(&self) -> bool {
         self.trace.as_ref().is_some_and(|trace| trace.ended.is_none())
-    }
-
-    /// The post-mortem of a death. Only the first death of a crash has one, and only the last few are kept.
-    pub fn post_mortem_of(&self, at: Time, death: &Death) -> Option<&PostMortem> {
-        self.post_mortems.iter().find(|first| first.at == at && first.death.victim.pid == death.victim.pid)
     }
 
     pub(super) fn add_update(

@@ -47,6 +47,11 @@ impl PostMortem {
         post_mortem
     }
 
+    /// The one of `all` that is about this death. Only the first death of a crash has one.
+    pub fn of<'a>(all: &'a [Self], at: Time, death: &Death) -> Option<&'a Self> {
+        all.iter().find(|first| first.at == at && first.death.victim.pid == death.victim.pid)
+    }
+
     pub(super) fn add_death(&mut self, at: Time, death: &Death, history: &History) {
         self.further_deaths.gain(death.also_killed.unwrap_or(0).saturating_add(1));
         let others = self.death.others.get_or_insert_default();

@@ -210,6 +210,7 @@ impl TrackedProcess {
             session: self.now.session.clone(),
             state: self.now.activity.state.clone(),
             query: self.now.activity.query.clone(),
+            query_id: self.now.activity.query_id,
             counters: self.now.counters,
             oom_score_adj: self.now.details.oom_score_adj,
             contexts: self.now.context_totals(),

@@ -76,7 +76,9 @@ impl Status {
             state: int(offsets.status_state).and_then(|state| layout.state(state)).map(Text::from),
             query: disclosure.literals.admit(query).non_empty(),
             tags: disclosure.tags(query),
-            query_id: Some(word(offsets.status_query_id) as i64).filter(|id| *id != 0),
+            query_id: Some(word(offsets.status_query_id) as i64)
+                .filter(|id| *id != 0)
+                .map(crate::domain::records::QueryId),
             started: Time::from_postgres(statement_id as i64),
         };
         let settled = if activity.is_active() { statement_id } else { word(offsets.status_state_start) };

@@ -5,6 +5,7 @@ mod file;
 mod lines;
 mod reader;
 mod recent_ticks;
+mod reformatted;
 mod writer;
 
 use serde::{Deserialize, Serialize};

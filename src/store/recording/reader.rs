@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Read},
+    io::{self, BufRead, Read},
     ops::RangeInclusive,
     path::{Path, PathBuf},
     sync::Arc,
@@ -15,6 +15,7 @@ use serde::de::IgnoredAny;
 use super::{
     Cursor, Entry, Header,
     lines::{Store, ZSTD_MAGIC},
+    reformatted,
 };
 use crate::domain::{
     records::ClockSteps,
@@ -53,20 +54,37 @@ fn why_not_a_recording(store: &Store) -> Result<&'static str> {
         _ if head.starts_with(&ZSTD_MAGIC) => {
             "is not a pgmemtrace recording, or is cut off before its first tick"
         }
-        _ if memchr::memmem::find(&head, br#""pgmemtrace":"#).is_some() => {
-            "has been reformatted by another program: use the file as it was recorded"
-        }
         _ => "is not a pgmemtrace recording: make one with `pgmemtrace record -o FILE`",
     })
 }
 
 impl Part {
     fn new(name: String, store: Store) -> Result<Self> {
-        // zstd stores what it cannot shrink as it is, so a frame goes before any text within it.
-        for (compressed, end) in [(true, 1), (false, 4), (true, HEAD_BYTES), (false, HEAD_BYTES)] {
-            if let Some((offset, header)) = store.find_segment(compressed, 0..end)? {
-                return Ok(Self { name, store, compressed, offset, follows_damage: offset > 64, header });
+        let search = |store: &Store, ends: [u64; 2]| -> Result<Option<Self>> {
+            // zstd stores what it cannot shrink as it is, so a frame goes before any text within it.
+            for (compressed, end) in [true, false].into_iter().zip(ends) {
+                if let Some((offset, header)) = store.find_segment(compressed, 0..end)? {
+                    let (name, store) = (name.clone(), store.clone());
+                    return Ok(Some(Self {
+                        name,
+                        store,
+                        compressed,
+                        offset,
+                        follows_damage: offset > 64,
+                        header,
+                    }));
+                }
             }
+            Ok(None)
+        };
+        if let Some(part) = search(&store, [1, 4])? {
+            return Ok(part);
+        }
+        let is_compressed = store.from(0).fill_buf()?.starts_with(&ZSTD_MAGIC);
+        let restored =
+            reformatted::restore(&store, is_compressed).with_context(|| format!("cannot read {name}"))?;
+        if let Some(part) = search(restored.as_ref().unwrap_or(&store), [HEAD_BYTES; 2])? {
+            return Ok(part);
         }
         bail!("{name} {}", why_not_a_recording(&store)?)
     }

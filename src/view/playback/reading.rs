@@ -101,6 +101,12 @@ impl Reading {
         Ok(Self { periods, times })
     }
 
+    /// The times that it covers.
+    pub fn range(&self) -> RangeInclusive<Time> {
+        let whole = ClockPeriod::span(&self.periods);
+        *whole.start().max(self.times.start())..=*whole.end().min(self.times.end())
+    }
+
     /// Calls `visit` after each tick, with the backends that went. Returns the model at the end, whose
     /// past is this stretch alone, and the times after which damage made ticks unreadable.
     pub fn fold(

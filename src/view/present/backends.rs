@@ -158,6 +158,7 @@ impl Arrangement {
         Table {
             columns: heads.collect(),
             rows: rows.iter().map(|row| columns.iter().map(|at| cell(row, *at)).collect()).collect(),
+            ..Table::default()
         }
     }
 }

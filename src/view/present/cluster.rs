@@ -71,7 +71,7 @@ pub fn working_set(model: &Model) -> Option<String> {
 }
 
 pub fn ledger_table(ledger: &ClusterLedger) -> Table {
-    let ours = ledger.parts().into_iter().filter(|(_, bytes)| *bytes > 0);
+    let ours = ledger.parts().into_iter();
     let free = sum([ledger.limit, ledger.swapped]).saturating_sub(sum([
         ledger.total(),
         ledger.not_ours,
@@ -83,8 +83,10 @@ pub fn ledger_table(ledger: &ClusterLedger) -> Table {
         ("page cache", ledger.cache),
         ("free", free),
     ];
-    let rows =
-        ours.chain(around).map(|(part, bytes)| [part.to_owned(), size(bytes), bar(bytes, ledger.limit, 40)]);
+    let rows = ours
+        .chain(around)
+        .filter(|(_, bytes)| *bytes > 0)
+        .map(|(part, bytes)| [part.to_owned(), size(bytes), bar(bytes, ledger.limit, 40)]);
     Table::new(
         [Column::text("PART", 20, 0), Column::figure("SIZE", 0), Column::text("OF THE LIMIT", 40, 1)],
         rows,

@@ -77,16 +77,16 @@ pub fn by_name(model: &Model, backends: &[&Backend], most: usize) -> ByName {
         Column::text("3 MINUTES", SPARK_STEPS, 3),
         Column { rank: 4, ..Column::rest("HOLDS") },
     ];
-    let table = Table::new(columns, rows);
+    let table = Table { left_out: totals.len().saturating_sub(most) as u64, ..Table::new(columns, rows) };
     ByName { names: totals.into_iter().take(most).map(|total| total.name).collect(), table }
 }
 
 pub fn totals(contexts: &[ContextTotal]) -> Table {
     let rows = contexts
         .iter()
-        .take(6)
         .map(|total| [total.name.to_string(), total.count.to_string(), size(total.total_bytes)]);
     Table::new([Column::text("NAME", 40, 0), Column::figure("COUNT", 0), Column::figure("TOTAL", 0)], rows)
+        .cut(6)
 }
 
 pub fn tree(contexts: &Contexts) -> Table {
@@ -140,7 +140,7 @@ pub fn document(model: &Model, name: &Text) -> Document {
     };
     let holders =
         model.state.backends.values().map(|backend| (held(backend), backend)).filter(|(bytes, _)| *bytes > 0);
-    let rows = holders.sorted_by_key(|(bytes, _)| Reverse(*bytes)).take(30).map(|(bytes, backend)| {
+    let rows = holders.sorted_by_key(|(bytes, _)| Reverse(*bytes)).map(|(bytes, backend)| {
         let doing = backend.activity.query.as_ref().or(backend.session.kind.as_ref());
         [backend.pid.to_string(), size(bytes), or_blank(backend.session.user.as_ref()), or_blank(doing)]
     });
@@ -150,6 +150,6 @@ pub fn document(model: &Model, name: &Text) -> Document {
         Column::text("USER", 16, 1),
         Column::rest("QUERY"),
     ];
-    document.table("Who has it", Table::new(columns, rows));
+    document.table("Who has it", Table::new(columns, rows).cut(30));
     document
 }

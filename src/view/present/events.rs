@@ -39,7 +39,13 @@ fn limit_hit(cgroup: Option<&Text>, limit: Option<u64>) -> String {
 impl Item<'_> {
     /// The latest first.
     pub fn all(past: &Past) -> Vec<Item<'_>> {
-        let items = past.events.iter().map(Item::Event).chain(past.post_mortems.iter().map(Item::Death));
+        Self::among(&past.events, &past.post_mortems)
+    }
+
+    /// The latest first. A death is there only as its post-mortem.
+    pub fn among<'a>(events: &'a [Event], post_mortems: &'a [PostMortem]) -> Vec<Item<'a>> {
+        let others = events.iter().filter(|event| !matches!(event.what, EventKind::Death(_)));
+        let items = others.map(Item::Event).chain(post_mortems.iter().map(Item::Death));
         items.sorted_by_key(|item| item.at()).rev().collect()
     }
 
@@ -150,6 +156,7 @@ fn last_state(role: &str, state: &LastState, document: &mut Document) {
                 )
             }),
         ),
+        ("Query id", state.query_id.map(|id| id.to_string())),
         (
             "Memory",
             Some(format!(

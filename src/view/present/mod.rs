@@ -8,8 +8,9 @@ pub mod events;
 mod execution;
 pub mod figures;
 pub mod findings;
+pub mod glossary;
 pub mod guard;
-mod sparkline;
+pub mod sparkline;
 pub mod statements;
 mod table;
 pub mod trace;
@@ -40,11 +41,19 @@ pub enum Tone {
 
 pub enum Block {
     Heading(String),
+    /// A main heading, which a page lists at its top. The first string is its anchor.
+    Section(&'static str, String),
     Text(Tone, String),
     Facts(Vec<(String, String)>),
     Table(Table),
     /// Sizes over time, oldest first, with a caption.
     Chart(String, Vec<Option<u64>>),
+    /// A part that belongs together, and can be linked to by its anchor.
+    Card(String, Document),
+    /// Details that a page folds away under this title.
+    Fold(String, Document),
+    /// Details that a page shows only once a table's row has led to their anchor.
+    Linked(String, Document),
     Gap,
 }
 
@@ -96,8 +105,17 @@ impl Document {
         self.0.push(Block::Heading(text.into()));
     }
 
+    pub fn section(&mut self, anchor: &'static str, title: impl Into<String>) {
+        self.gap();
+        self.0.push(Block::Section(anchor, title.into()));
+    }
+
     pub fn gap(&mut self) {
-        if self.0.last().is_some_and(|last| !matches!(last, Block::Gap | Block::Heading(_))) {
+        if self
+            .0
+            .last()
+            .is_some_and(|last| !matches!(last, Block::Gap | Block::Heading(_) | Block::Section(..)))
+        {
             self.0.push(Block::Gap);
         }
     }
@@ -117,8 +135,38 @@ impl Document {
     pub fn table(&mut self, heading: &str, table: Table) {
         if !table.rows.is_empty() {
             self.heading(heading);
-            self.0.push(Block::Table(table));
+            self.bare_table(table);
         }
+    }
+
+    pub fn bare_table(&mut self, table: Table) {
+        let left_out = table.left_out;
+        self.0.push(Block::Table(table));
+        self.and_more(left_out, "row");
+    }
+
+    /// Adds a block that has a document in it, unless that is empty.
+    pub fn nest(&mut self, inner: Self, block: impl FnOnce(Self) -> Block) {
+        if !inner.0.is_empty() {
+            self.gap();
+            self.0.push(block(inner));
+        }
+    }
+
+    /// Takes out the folded details, in their order. Text has them at its end.
+    pub fn take_folds(&mut self) -> Self {
+        let mut folds = Self::default();
+        for block in &mut self.0 {
+            match block {
+                Block::Card(_, inner) => folds.append(inner.take_folds()),
+                Block::Fold(_, inner) => folds.append(std::mem::take(inner)),
+                _ => {}
+            }
+        }
+        self.0.retain(|block| !matches!(block, Block::Fold(..)));
+        self.0.dedup_by(|one, other| matches!((one, other), (Block::Gap, Block::Gap)));
+        self.0.pop_if(|last| matches!(last, Block::Gap));
+        folds
     }
 
     /// Adds a line that says how many rows the table above leaves out, if it leaves out any.
@@ -146,10 +194,11 @@ impl Document {
         let toned =
             |tone: Tone, text: &str| wrap(text, width.max(1)).into_iter().map(|line| (tone, line)).collect();
         let block = |block: &Block| match block {
-            Block::Heading(text) => toned(Tone::Heading, text),
+            Block::Heading(text) | Block::Section(_, text) => toned(Tone::Heading, text),
             Block::Text(tone, text) => toned(*tone, text),
             Block::Facts(list) => facts(list, width),
-            Block::Table(table) => table.lines(width),
+            Block::Table(table) => table.roomy_lines(width),
+            Block::Card(_, inner) | Block::Fold(_, inner) | Block::Linked(_, inner) => inner.lines(width),
             Block::Chart(caption, steps) => chart(caption, steps, width),
             Block::Gap => vec![(Tone::Plain, String::new())],
         };

@@ -75,6 +75,7 @@ pub fn document(group: &StatementGroup) -> Document {
     document.heading(format!("Statement: {}, on average {}", counted(group.runs, "run"), mean_time(group)));
     document.facts([
         ("Text", Some(group.text.to_string())),
+        ("Query id", worst.query_id.map(|id| id.to_string())),
         ("All runs", if group.runs > 1 { work(&group.work) } else { None }),
     ]);
     document.heading(format!("The largest, in backend {} at {}", worst.pid, worst.started));

@@ -31,14 +31,39 @@ impl Column {
     }
 }
 
+/// With less room than this, the last column's text goes on a line of its own.
+const CRAMPED: usize = 25;
+
+#[derive(Default)]
 pub struct Table {
     pub columns: Vec<Column>,
     pub rows: Vec<Vec<String>>,
+    /// Where the first rows lead, on a page.
+    pub links: Vec<String>,
+    /// How many more rows there were.
+    pub left_out: u64,
 }
 
 impl Table {
     pub fn new<const N: usize>(columns: [Column; N], rows: impl IntoIterator<Item = [String; N]>) -> Self {
-        Self { columns: columns.into(), rows: rows.into_iter().map(Vec::from).collect() }
+        Self { columns: columns.into(), rows: rows.into_iter().map(Vec::from).collect(), ..Self::default() }
+    }
+
+    /// Keeps the first `most` rows. A document says how many more there were.
+    pub fn cut(mut self, most: usize) -> Self {
+        self.left_out += self.rows.len().saturating_sub(most) as u64;
+        self.rows.truncate(most);
+        self
+    }
+
+    /// Adds a column before the last, unless all of its cells are blank.
+    pub fn with(mut self, column: Column, cells: impl IntoIterator<Item = String>) -> Self {
+        let (at, cells) = (self.columns.len() - 1, Vec::from_iter(cells));
+        if cells.iter().any(|cell| !cell.trim().is_empty()) {
+            self.columns.insert(at, column);
+            self.rows.iter_mut().zip(cells).for_each(|(row, cell)| row.insert(at, cell));
+        }
+        self
     }
 
     /// Leaves out the columns with these titles.
@@ -78,8 +103,30 @@ impl Table {
         shown
     }
 
+    /// The room that the last column gets, if that is too little to read a statement in.
+    fn cramped_room(&self, width: usize) -> Option<usize> {
+        let (at, room) = self.fit(width).pop()?;
+        (self.columns[at].most == 0 && room < CRAMPED).then_some(room)
+    }
+
+    /// Like `lines`, but a text that would be cut short in a cramped last column has the next line to itself.
+    pub(super) fn roomy_lines(&self, width: usize) -> Vec<Line> {
+        let Some(room) = self.cramped_room(width) else { return self.lines(width) };
+        let mut rows = self.rows.clone();
+        let long =
+            rows.iter_mut().map(|row| row.last_mut().filter(|text| text.width() > room).map(std::mem::take));
+        let long = Vec::from_iter([None].into_iter().chain(long));
+        let lines = self.lines_of(&rows, width).into_iter().zip(long);
+        let below = |text: String| (Tone::Faint, clip(&format!("  └ {text}"), width));
+        lines.flat_map(|(line, text)| [line].into_iter().chain(text.map(below))).collect()
+    }
+
     /// The head, then one line for each row.
     pub fn lines(&self, width: usize) -> Vec<Line> {
+        self.lines_of(&self.rows, width)
+    }
+
+    fn lines_of(&self, rows: &[Vec<String>], width: usize) -> Vec<Line> {
         let shown = self.fit(width);
         let line = |cell: &dyn Fn(usize) -> String| {
             let cells = shown.iter().map(|(at, width)| {
@@ -92,7 +139,7 @@ impl Table {
         let width_of =
             |column: usize| shown.iter().find(|(at, _)| *at == column).map_or(0, |(_, width)| *width);
         let head = (Tone::TableHead, line(&|at| clip(&self.columns[at].title, width_of(at))));
-        let rows = self.rows.iter().map(|row| (Tone::Plain, line(&|at| clip(&row[at], width_of(at)))));
+        let rows = rows.iter().map(|row| (Tone::Plain, line(&|at| clip(&row[at], width_of(at)))));
         [head].into_iter().chain(rows).collect()
     }
 }

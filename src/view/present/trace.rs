@@ -56,17 +56,17 @@ pub fn document(trace: &Trace) -> Document {
     let rows = trace
         .contexts
         .iter()
-        .take(12)
         .map(|context| [context.name.to_string(), context.calls.to_string(), size(context.bytes)]);
     document.table(
         "By context",
         Table::new(
             [Column::text("CONTEXT", 40, 0), Column::figure("CALLS", 0), Column::figure("BYTES", 0)],
             rows,
-        ),
+        )
+        .cut(12),
     );
 
-    let rows = trace.stacks.iter().take(20).map(|stack| {
+    let rows = trace.stacks.iter().map(|stack| {
         let oldest = stack.oldest_seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
         [
             or_blank(stack.outstanding_bytes.filter(|bytes| *bytes > 0).map(size)),
@@ -84,7 +84,7 @@ pub fn document(trace: &Trace) -> Document {
         Column::rest("STACK, INNERMOST FIRST"),
     ];
     let unknown: &[&str] = if trace.level == Level::Palloc { &["OUTSTANDING", "OLDEST"] } else { &[] };
-    let table = Table::new(columns, rows).without(unknown);
+    let table = Table::new(columns, rows).without(unknown).cut(20);
     document.table("By stack", table);
     document
 }

@@ -14,6 +14,8 @@ use crate::{
     view::present::{Column, Document, Table},
 };
 
+const MOST_STATEMENTS: usize = 10;
+
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
 enum Unit {
@@ -106,7 +108,7 @@ impl Comparison {
         });
         Self {
             measures: FIGURES.map(|figure| Measure::of(figure, baseline, current)).into(),
-            statements: statements.take(10).collect(),
+            statements: statements.collect(),
         }
     }
 
@@ -122,12 +124,13 @@ impl Comparison {
         };
         let mut document = Document::default();
         document.table("Against the baseline", table(&self.measures));
-        for statement in &self.statements {
+        for statement in self.statements.iter().take(MOST_STATEMENTS) {
             document.table(
                 &crate::domain::text::clip(&statement.query.to_string(), 200),
                 table(&statement.measures),
             );
         }
+        document.and_more(self.statements.len().saturating_sub(MOST_STATEMENTS) as u64, "statement");
         document
     }
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde::{Serializer, ser::SerializeMap};
 use serde_json::{Value, json};
 
-use super::{Comparison, Report, json_blame::blame, json_guard::interventions};
+use super::{Comparison, Report, json_blame::blame, json_guard::interventions, json_summary};
 use crate::{
     domain::{
         records::{
@@ -19,7 +19,7 @@ use crate::{
     },
     explain::{
         causes::task_of,
-        model::{ClusterLedger, Model, holder_of},
+        model::{ClusterLedger, Model, PostMortem, holder_of},
     },
     view::present::{events::Item, figures},
 };
@@ -110,10 +110,11 @@ fn with_work(
     with_fields(object, fields)
 }
 
-fn backend(model: &Model, backend: &Backend) -> Value {
+fn backend(model: &Model, &(backend, ended): &(&Backend, Option<Time>)) -> Value {
     let figures = figures::for_json().map(|(name, read)| (name, read(model, backend).json()));
     let rest = [
         ("started", json!(backend.born.at)),
+        ("ended", json!(ended)),
         ("query_id", json!(backend.activity.query_id)),
         ("settings", json!(backend.details.settings)),
         ("ledger", backend.ledger.as_deref().map(ledger).into()),
@@ -219,10 +220,15 @@ fn statement(statement: &Statement) -> Value {
     )
 }
 
-fn statement_group(group: &StatementGroup) -> Value {
+fn statement_group(report: &Report, group: &StatementGroup) -> Value {
+    let runs = report
+        .timeline
+        .runs_of(group)
+        .map(|(at, runs)| json!({ "at": at, "runs": runs.count, "peak_bytes": runs.peak_bytes }));
     let worst = (!group.is_mixed()).then_some(&group.worst);
     json!({
         "query": group.text,
+        "query_id": worst.map(|worst| worst.query_id),
         "role": worst.map(|worst| worst.session.current_role()),
         "application": worst.map(|worst| &worst.session.application),
         "tags": worst.map(|worst| &worst.tags),
@@ -231,6 +237,7 @@ fn statement_group(group: &StatementGroup) -> Value {
         "mean_peak_bytes": group.peak_bytes.checked_div(group.runs),
         "left_bytes": group.left_bytes,
         "temp_bytes": group.work.temp_bytes,
+        "over_time": Value::from_iter(runs),
     })
 }
 
@@ -240,7 +247,9 @@ pub fn last_state(state: &LastState) -> Value {
         "kind": state.session.kind,
         "user": state.session.user,
         "database": state.session.database,
+        "application": state.session.application,
         "query": state.query,
+        "query_id": state.query_id,
         "private_bytes": state.counters.private(),
         "page_table_bytes": state.counters.page_tables,
         "contexts": contexts(&state.contexts),
@@ -250,9 +259,8 @@ pub fn last_state(state: &LastState) -> Value {
     with_work(object, &state.session, &state.tags, task_of(None, seen, state.profile.as_ref()), seen)
 }
 
-pub fn death(model: &Model, at: Time, death: &Death) -> Value {
+pub fn death(at: Time, death: &Death, post_mortem: Option<&PostMortem>) -> Value {
     let object = last_state(&death.victim);
-    let post_mortem = model.state.past.post_mortem_of(at, death);
     let blame = post_mortem.filter(|post_mortem| post_mortem.death.cause == Cause::OomKill).map(blame);
     let logged = death.kernel.as_ref().map(|report| &report.cgroup);
     let fields = json!({
@@ -313,6 +321,10 @@ pub fn write(
     let model = &report.model;
     let mut serializer = serde_json::Serializer::pretty(&mut *out);
     let mut object = serializer.serialize_map(None)?;
+    if !is_snapshot {
+        object.serialize_entry("summary", &json_summary::summary(report))?;
+        object.serialize_entry("incidents", &json_summary::incidents(report))?;
+    }
     object.serialize_entry("at", &model.state.at)?;
     object.serialize_entry("cluster", &cluster(model))?;
     object.serialize_entry("findings", &report.findings)?;
@@ -321,11 +333,19 @@ pub fn write(
     if !is_snapshot {
         object.serialize_entry("since", &report.past().since)?;
         object.serialize_entry("statements", &Each(&report.statements, &statement))?;
-        object.serialize_entry("statement_groups", &Each(&model.statement_groups(), &statement_group))?;
+        object.serialize_entry(
+            "statement_groups",
+            &Each(&model.statement_groups(), &|group| statement_group(report, group)),
+        )?;
         object.serialize_entry(
             "deaths",
-            &Value::from_iter(report.deaths().map(|(at, known)| death(model, at, known))),
+            &Value::from_iter(
+                report
+                    .deaths()
+                    .map(|(at, known)| death(at, known, PostMortem::of(&report.post_mortems, at, known))),
+            ),
         )?;
+        object.serialize_entry("totals", &json_summary::totals(report))?;
         object.serialize_entry("interventions", &interventions(&report.events))?;
         object.serialize_entry("trace", &report.past().trace)?;
         let totals = &report.past().totals;

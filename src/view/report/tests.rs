@@ -10,7 +10,7 @@ use crate::{
     store::recording::Recording,
     testing::{corruptions, seeded_and_slow},
     view::{
-        export::{self, Weight},
+        export::{self, Weight, csv::Rows},
         sizing,
     },
 };
@@ -23,7 +23,8 @@ fn write_every_format(bytes: &[u8]) -> Result<serde_json::Value> {
     let comparison = Comparison::new(&report, &report);
     text::report(&report, Some(&comparison)).write(&mut sink(), 80)?;
     html::page(&report, Some(&comparison));
-    export::csv::write(&reading, sink())?;
+    export::csv::write(&reading, Rows::Backends, sink())?;
+    export::csv::write(&reading, Rows::Statements, sink())?;
     export::pprof::write(&export::stacks(&reading, Weight::Growth)?, &mut sink())?;
     let workload = sizing::read(&reading)?;
     for settings in [Vec::new(), vec![Setting::WorkMem(None, 1 << 20), Setting::HugePages(true)]] {

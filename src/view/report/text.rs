@@ -2,29 +2,24 @@
 
 use itertools::Itertools;
 
-use super::{Comparison, Report};
+use super::{
+    Comparison, Report,
+    contents::{MOST_PLANS, WORTH_A_PLAN},
+    room::Room,
+};
 use crate::{
-    domain::{
-        records::Tick,
-        text::counted,
-        units::{MB, Total, size, span},
-    },
+    domain::{records::Tick, units::size},
     explain::{
         findings::{Finding, Severity},
         model::Model,
     },
     view::present::{
-        self, Block, Document, Tone,
+        self, Block, CHART_STEPS, Document, Tone,
         backends::{Arrangement, all_columns, still_columns},
         events::Item,
-        figures::position,
+        glossary,
     },
 };
-
-const MOST_ROWS: usize = 15;
-/// The plans of this many statements or backends are shown, if each has this much memory.
-const MOST_PLANS: usize = 5;
-const WORTH_A_PLAN: u64 = 16 * MB;
 
 pub fn title(model: &Model) -> String {
     let cluster = &model.state.cluster;
@@ -33,92 +28,16 @@ pub fn title(model: &Model) -> String {
     present::cluster::names(cluster).chain(places.into_iter().flatten()).join(", ")
 }
 
-/// The title and the findings.
-pub fn verdict(report: &Report, comparison: Option<&Comparison>) -> Document {
-    let (state, past) = (&report.model.state, report.past());
-    let since = past.since.unwrap_or(state.at);
-    let mut document = Document::default();
-    document.text(Tone::Faint, format!("From {since} to {}: {}.", state.at, span(state.age())));
-    if past.totals.lost_events > 0 {
-        document.text(
-            Tone::Alert(Severity::Warning),
-            format!("{} lost: the ring buffer was full.", counted(past.totals.lost_events, "event")),
-        );
-    }
-    if past.totals.lost_ticks > 0 {
-        document.text(
-            Tone::Alert(Severity::Warning),
-            format!(
-                "{} left out, events aside: the output was stalled.",
-                counted(past.totals.lost_ticks, "tick")
-            ),
-        );
-    }
-    for gap in &report.gaps {
-        document.text(
-            Tone::Alert(Severity::Warning),
-            format!("The recording is damaged after {gap}, and that part is left out."),
-        );
-    }
-    document.append(present::cluster::missing(&report.model));
-    document.append(comparison.map(Comparison::document).unwrap_or_default());
-    document.heading("Findings");
-    document.append(present::findings::document(&report.findings));
-    document
-}
-
-/// Everything after the findings.
-pub fn details(report: &Report) -> Document {
-    let (model, past) = (&report.model, report.past());
-    let mut document = Document::default();
-    document.table(
-        &format!(
-            "The cluster's ledger at its peak of {}, at {}",
-            size(past.peak.ledger.total()),
-            past.peak.at
-        ),
-        present::cluster::ledger_table(&past.peak.ledger),
-    );
-    if let Some(set) = present::cluster::working_set(model) {
-        document.text(Tone::Faint, format!("At the end, its working set is {set}."));
-    }
-    let groups = model.statement_groups();
-    document.table(
-        "The statements that took the most",
-        present::statements::table(&groups[..groups.len().min(MOST_ROWS)]),
-    );
-    let unlisted = groups.iter().skip(MOST_ROWS).map(|group| group.runs).total();
-    document.and_more(unlisted, "run");
-    let largest = groups.iter().filter(|group| !group.is_mixed() && group.worst.peak_bytes >= WORTH_A_PLAN);
-    largest.take(MOST_PLANS).for_each(|group| document.append(present::statements::plans(group)));
-
-    let by_peak = Arrangement { sort: position("peak_private_bytes"), ..Arrangement::default() };
-    let rows = by_peak.rows(model, report.backends().into_iter().take(MOST_ROWS));
-    document.table("The largest backends, as last seen", by_peak.table(model, &rows, &still_columns()));
-    document.and_more(report.backend_count().saturating_sub(rows.len() as u64), "backend");
-
-    let items = Item::all(past).into_iter().rev().collect_vec();
-    document.table("Events", present::events::table(&items));
-    document.and_more(past.totals.events.saturating_sub(items.len() as u64), "event");
-    items
-        .into_iter()
-        .filter(|item| item.has_details())
-        .tail(10)
-        .for_each(|item| document.append(item.document()));
-    document.append(past.trace.as_ref().map(present::trace::document).unwrap_or_default());
-    document
-}
-
 pub fn report(report: &Report, comparison: Option<&Comparison>) -> Document {
-    let mut document = Document::default();
+    let (mut document, room) = (Document::default(), &Room::TEXT);
     document.heading(title(&report.model));
-    document.0.extend(verdict(report, comparison).0);
-    let columns = report.chart.chunks(report.chart.len().div_ceil(100).max(1));
-    document.chart(
-        "PostgreSQL's memory, from start to end",
-        columns.map(|points| points.iter().map(|(_, ledger)| ledger.total()).max()).collect(),
-    );
-    document.append(details(report));
+    document.0.extend(report.opening(room).0);
+    document.append(report.verdicts(room, comparison));
+    document.chart("PostgreSQL's memory, from start to end", report.timeline.totals(CHART_STEPS));
+    document.append(report.details(room));
+    let details = document.take_folds();
+    document.append(details);
+    document.append(glossary::document(false));
     document
 }
 
@@ -137,7 +56,7 @@ pub fn snapshot(report: &Report) -> Document {
     }
     // One look has no growth to show.
     let contexts =
-        present::contexts::by_name(model, &backends, MOST_ROWS).table.without(&["GROWTH", "3 MINUTES"]);
+        present::contexts::by_name(model, &backends, Room::TEXT.rows).table.without(&["GROWTH", "3 MINUTES"]);
     document.table("Contexts, over all backends", contexts);
     document.append(present::cluster::document(model));
     let earlier = Item::all(report.past()).into_iter().filter(|item| item.has_details()).collect_vec();

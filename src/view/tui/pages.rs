@@ -13,11 +13,15 @@ use super::{
     screen::{Screen, Subject, View},
 };
 use crate::{
+    domain::text::{clip, wrap},
     explain::{findings::Finding, model::Model},
     view::present::{
         self, Document, Line, Table, Tone, backends::all_columns, contexts::ByName, events::Item,
     },
 };
+
+const NARROW: u16 = 110;
+const STRIP_ROWS: usize = 2;
 
 fn note(text: &str) -> Document {
     let mut document = Document::default();
@@ -153,6 +157,10 @@ impl Screen {
         } else if self.view == View::Stacks {
             self.flame.draw(model, inner, buffer);
         } else {
+            // A narrow list leaves a statement little room, so the selected one is repeated under it.
+            let has_strip =
+                area.width < NARROW && self.height > 4 * STRIP_ROWS && self.view != View::Contexts;
+            self.height -= if has_strip { STRIP_ROWS } else { 0 };
             let (table, if_empty) = self.list(model);
             let mut lines = table.lines(inner.width.into());
             if table.rows.is_empty() {
@@ -164,8 +172,15 @@ impl Screen {
                 ));
             }
             lines.iter().take(self.height).enumerate().for_each(|(row, line)| put(buffer, inner, row, line));
-            let selection = self.selection();
-            if !table.rows.is_empty() {
+            let (top_of_strip, selection) = (self.height, self.selection());
+            if let Some(row) = table.rows.get(selection.index.saturating_sub(selection.top)) {
+                let width = usize::from(inner.width);
+                let text =
+                    row.last().filter(|_| has_strip).map(|text| clip(text, STRIP_ROWS * width - width / 4));
+                for (at, line) in text.iter().flat_map(|text| wrap(text, width)).take(STRIP_ROWS).enumerate()
+                {
+                    put(buffer, inner, top_of_strip + at, &(Tone::Code, line));
+                }
                 let y = area.y + 1 + (selection.index - selection.top) as u16;
                 buffer.set_string(area.x, y, "▶", Style::new());
                 buffer.set_style(Rect { y, height: 1, ..area }, Modifier::REVERSED);

@@ -9,7 +9,7 @@ use crate::*;
 
 /// It takes about 250 MB.
 const SORT: &str = "SET work_mem = '1GB';
-    SELECT count(*) FROM (SELECT repeat('x', 3000) || g FROM generate_series(1, 60000) g ORDER BY -g OFFSET 0) sorted";
+    SELECT count(body) FROM (SELECT repeat('x', 3000) || g body FROM generate_series(1, 60000) g ORDER BY -g OFFSET 0) sorted";
 
 fn kinds(report: &Value) -> Vec<&str> {
     report.list("events").iter().map(|event| event.text("kind")).collect()
@@ -143,18 +143,18 @@ fn an_eviction_is_no_oom_kill_and_spares_a_pod_that_requests_its_limit() {
         chart.wait_for_log(pod, "PostgreSQL", 1);
         pod.cluster.hold(session, 200);
     }
-    // The kubelet evicts below 150 MB. What the first pod gives back is enough to end that.
-    let _ballast = Ballast::leaving(400);
-    let is_stopping = || evicted.cluster.client("pg_isready").arg("-q").status().unwrap().code() != Some(0);
-    let available =
-        || shell("awk '/^(MemFree|Inactive.file)/ { all += $2 } END { print all }' /proc/meminfo");
+    // The kubelet evicts below 550 MB, and looks every ten seconds.
+    let ballast = Ballast::leaving(1400);
+    let is_stopping = || !evicted.cluster.client("pg_isready").arg("-q").status().unwrap().success();
     wait_long("the eviction", || {
-        if available().trim().parse::<u64>().unwrap() > 120 * 1024 {
+        let available =
+            shell("awk '/^(MemFree|Inactive.file)/ { all += $2 } END { print all }' /proc/meminfo");
+        if available.trim().parse::<u64>().unwrap() > 300 * 1024 {
             shell("head -c 32M /dev/zero >>/run/ballast/file");
         }
         is_stopping().then_some(())
     });
-    drop(_ballast);
+    drop(ballast);
     wait_long("its reason", || (evicted.status()["reason"] == "Evicted").then_some(()));
     chart.wait_for_log(evicted, "Kubernetes killed the container", 1);
     let report = chart.report(&evicted.flag());
