@@ -2,6 +2,7 @@
 
 mod cost;
 mod guard;
+mod recordings;
 mod scale;
 #[path = "../support/mod.rs"]
 mod support;
@@ -55,7 +56,7 @@ fn memory(pid: u32) -> f64 {
     (proc_bytes(pid, "status", "VmRSS") + maps.values().sum::<u64>()) as f64 / MB as f64
 }
 
-const BENCHMARKS: [(&str, fn()); 11] = [
+const BENCHMARKS: [(&str, fn()); 12] = [
     ("default-mode", cost::default_mode),
     ("call-tracing", cost::call_tracing),
     ("bystanders", cost::bystanders),
@@ -64,7 +65,8 @@ const BENCHMARKS: [(&str, fn()); 11] = [
     ("5000-backends", || scale::backends(5000)),
     ("churn", scale::churn),
     ("large-backends", scale::large_backends),
-    ("long-recording", scale::long_recording),
+    ("long-recording", recordings::long_recording),
+    ("page", recordings::page),
     ("healthy", || scale::soak(10)),
     ("soak", || scale::soak(30)),
 ];

@@ -1,7 +1,6 @@
-//! What pgmemtrace itself takes, on large servers and long recordings.
+//! What pgmemtrace itself takes on large servers.
 
 use std::{
-    io::Write,
     path::Path,
     process::{Command, Stdio},
 };
@@ -10,7 +9,7 @@ use super::*;
 
 const BUSY: &str = "\\set id random(1, 100000)\nSELECT abalance FROM pgbench_accounts WHERE aid = :id;\n";
 
-fn cluster(connections: u32, settings: &[&str]) -> Cluster {
+pub fn cluster(connections: u32, settings: &[&str]) -> Cluster {
     nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE, 16384, 16384).unwrap();
     let cluster = Cluster::start(
         &[&[&format!("max_connections = {}", connections + 150), "shared_buffers = 128MB"], settings]
@@ -21,7 +20,7 @@ fn cluster(connections: u32, settings: &[&str]) -> Cluster {
 }
 
 /// Each sends five statements a second, so that all of them have changed at every tick.
-fn busy(cluster: &Cluster, clients: u32) -> Guard {
+pub fn busy(cluster: &Cluster, clients: u32) -> Guard {
     cluster.load(clients, BUSY, &["-R", &(5 * clients).to_string()])
 }
 
@@ -30,7 +29,7 @@ fn timed(runs: usize, mut command: impl FnMut() -> Command) -> Spread {
 }
 
 /// `findings` is some text of that view.
-fn views(terminal: &mut Terminal, findings: &str) {
+pub fn views(terminal: &mut Terminal, findings: &str) {
     let steps = [
         ("2", "STATEMENT"),
         ("3", "3 MINUTES"),
@@ -112,7 +111,7 @@ pub fn backends(count: u32) {
     println!("doctor: {:.0} ms", timed(1, || cluster.tool(&["doctor"])));
 }
 
-fn size(path: &Path) -> f64 {
+pub fn size(path: &Path) -> f64 {
     fs::metadata(path).unwrap().len() as f64
 }
 
@@ -159,76 +158,6 @@ pub fn large_backends() {
     cluster.sql(&format!("SELECT pg_cancel_backend({})", session.pid));
     session.receive().unwrap_err();
     println!("snapshot with a heap of {} MB, retained: {:.0} ms", session.private() / MB, snapshot());
-}
-
-/// A real minute of 200 busy backends, repeated with later times.
-fn write_hours(minute: &Path, path: &Path, hours: std::ops::Range<i64>) {
-    let lines: Vec<Value> =
-        fs::read_to_string(minute).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
-    let second_header = lines.iter().rposition(|line| line["pgmemtrace"] == 1).unwrap();
-    let without_time = |tick: &Value| tick.to_string().split_once(',').unwrap().1.to_owned();
-    let ticks: Vec<String> = lines[3..second_header].iter().map(without_time).collect();
-    let state = lines[second_header + 1].to_string();
-    let start: jiff::Timestamp = lines[0].text("at").parse().unwrap();
-    let at = |seconds: i64| jiff::Timestamp::from_second(start.as_second() - 86_400 + seconds).unwrap();
-    let file = fs::File::create(path).unwrap();
-    for first in (3600 * hours.start..3600 * hours.end).step_by(60) {
-        let mut frame = zstd::Encoder::new(&file, 3).unwrap();
-        write!(frame, "{{\"pgmemtrace\":1,\"at\":\"{}\"}}\n{state}\n", at(first)).unwrap();
-        for (second, tick) in (first..first + 60).zip(ticks.iter().cycle()) {
-            writeln!(frame, "{{\"at\":\"{}\",{tick}", at(second)).unwrap();
-        }
-        frame.finish().unwrap();
-    }
-}
-
-pub fn long_recording() {
-    let cluster = cluster(200, &[]);
-    let (load, minute) = (busy(&cluster, 200), cluster.path("minute.jsonl"));
-    pause(2000);
-    run(cluster.tool(&["record", "--duration", "63s", "-o"]).arg(&minute));
-    drop(load);
-    for hours in [1, 24] {
-        let path = cluster.path("long.jsonl.zst");
-        write_hours(&minute, &path, 0..hours);
-        let times = [0.1, 0.3, 0.5, 0.7, 0.9]
-            .map(|share| format!("{}s ago", 86_400 - (share * 3600.0 * hours as f64) as i64));
-        let open = |time: &String| {
-            let mut terminal = Terminal::open(pgmemtrace(["replay", "--at", time]).arg(&path), 200, 50);
-            terminal.wait_for("q quit");
-            terminal
-        };
-        println!(
-            "{hours} h, {:.0} MB: opens in {:.0} ms",
-            size(&path) / MB as f64,
-            Spread::of(times.iter().map(|time| milliseconds(|| open(time))))
-        );
-        let mut terminal = open(&times[2]);
-        views(&mut terminal, "Nothing here calls");
-        println!("replay's memory: {} MB", proc_bytes(terminal.child.0.id(), "status", "VmHWM") / MB);
-        for (command, format) in [
-            ("report", "text"),
-            ("report", "html"),
-            ("report", "json"),
-            ("size", "text"),
-            ("export", "csv"),
-            ("export", "pprof"),
-        ] {
-            if hours == 1 || ["text", "csv"].contains(&format) {
-                let took = milliseconds(|| {
-                    run(pgmemtrace([command, "--format", format]).arg(&path).stdout(Stdio::null()))
-                });
-                println!("{command} as {format}: {:.1} s", took / 1e3);
-            }
-        }
-    }
-
-    let directory = cluster.path("archive");
-    fs::create_dir(&directory).unwrap();
-    write_hours(&minute, &directory.join("recording-20200101T000000.000Z.jsonl.zst"), 0..1);
-    run(cluster.tool(&["record", "--duration", "1s", "--max-size", "4MB", "--dir"]).arg(&directory));
-    let thinned = size(&directory.join("recording-20200101T000000.000Z.thin.jsonl.zst")) / MB as f64;
-    println!("an hour thins to {thinned:.2} MB, and so a week to {:.0} MB", thinned * 168.0);
 }
 
 /// Ordinary read-write pgbench with autovacuum, beside a stream of short connections.

@@ -82,7 +82,7 @@ fn a_mouse_gets_from_a_moment_to_its_statement_and_from_a_flag_to_its_post_morte
         browser.assert(&format!("one('{frame}').offsetWidth >= one('#flame').offsetWidth - 1"));
         browser.click("#flame button");
         browser.screenshot(&format!("flame-{width}"));
-        browser.assert("!/memcpy|\\+0x|palloc/.test(one('#flame').textContent)");
+        browser.assert("!/memcpy|malloc|\\+0x|palloc/.test(one('#flame').textContent)");
         assert_fits_and_is_unharmed(&browser, width);
     }
 }

@@ -28,13 +28,14 @@ pub fn is_plumbing(function: &str) -> bool {
 }
 
 /// The frames that mean something to a DBA. Those without a name stand for their library, unless that is the server
-/// itself or the C library. Plumbing goes, and so do repeats.
+/// itself or the C library. Plumbing goes, and so do repeats and the allocator's insides.
 pub fn telling_frames(frames: &[Text]) -> Vec<Text> {
-    let is_allocator = |name: &str| ["malloc", "calloc", "realloc"].contains(&name);
-    let named = frames.iter().filter_map(|frame| match frame.split_once("+0x") {
-        Some((file, _)) => (file.contains(".so") && !file.starts_with("libc.")).then(|| file.into()),
-        None => {
-            (!is_plumbing(frame) && !is_allocator(frame) && !frame.starts_with("0x")).then(|| frame.clone())
+    let is_allocator =
+        |name: &str| ["malloc", "calloc", "realloc", "_int_malloc", "_int_realloc"].contains(&name);
+    let named = frames.iter().take_while(|frame| !is_allocator(frame)).filter_map(|frame| {
+        match frame.split_once("+0x") {
+            Some((file, _)) => (file.contains(".so") && !file.starts_with("libc.")).then(|| file.into()),
+            None => (!is_plumbing(frame) && !frame.starts_with("0x")).then(|| frame.clone()),
         }
     });
     named.dedup().collect()

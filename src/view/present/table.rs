@@ -32,7 +32,7 @@ impl Column {
 }
 
 /// With less room than this, the last column's text goes on a line of its own.
-const CRAMPED: usize = 25;
+const CRAMPED: usize = 40;
 
 #[derive(Default)]
 pub struct Table {

@@ -56,7 +56,7 @@ impl Incident {
     pub fn kind(&self) -> &'static str {
         match self.finding.id {
             "oom-kill" => "OOM kill",
-            "killed" => "other kill",
+            "killed" => "non-OOM kill",
             "failed-allocation" => "failed allocation",
             "evicted" => "eviction",
             id => id,

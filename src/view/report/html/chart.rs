@@ -100,7 +100,7 @@ impl Plot<'_> {
                 @let severity = crowd.iter().map(|(_, incident)| incident.finding.severity).max().unwrap_or_default();
                 a class={ "flag " (severity.name()) } href={ "#" (anchor(number)) } style={ "--at:" (percent(share(first))) }
                     title={ (first.finding.at) ": " (first.finding.summary) } {
-                    (number) @if last != number { "–" (last) } span { " " (kind) }
+                    (number) @if last != number { "–" (last) } span { ": " (kind) }
                 }
             }
         }

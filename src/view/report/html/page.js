@@ -122,8 +122,10 @@ function exploreChart(chart, panel) {
   };
   plot.onclick = (event) => {
     if (event.target.closest("a")) return;
+    const isFirst = panel.hidden;
     slider.focus({ preventScroll: true });
     choose(nearest(event));
+    if (isFirst) chart.scrollIntoView();
   };
   slider.oninput = slider.onfocus = () => choose(slider.value);
 }
