@@ -124,10 +124,13 @@ fn autovacuum(model: &Model, groups: &[StatementGroup]) -> Option<Finding> {
         id: "autovacuum",
         bytes: most,
         summary: format!(
-            "Autovacuum may take {workers} x {} = {}; the largest run seen took {}",
+            "Autovacuum may take {workers} x {} = {}; {}",
             setting(each),
             size(allowed),
-            size(most)
+            match most {
+                0 => "no run was seen to grow".to_owned(),
+                most => format!("the largest run seen took {}", size(most)),
+            }
         ),
         evidence: runs.iter().take(5).map(cost).collect(),
         remedy: if is_generous {

@@ -218,7 +218,7 @@ impl Collector {
         }
         match &attachment.shared {
             Some(segment) if is_due || self.shared.as_ref().is_none_or(|shared| shared.size == 0) => {
-                self.shared = Some(segment.describe(&attachment.layout().offsets));
+                self.shared = segment.describe(&attachment.layout().offsets).or(self.shared.take());
             }
             _ => self.measure_shared_memory(),
         }
@@ -230,7 +230,7 @@ impl Collector {
         if let (true, Some(segment), Some(shared @ Shared { size: 1.., .. })) =
             (self.cluster.up, segment, &mut self.shared)
         {
-            shared.allocated = segment.allocated();
+            shared.allocated = segment.allocated().unwrap_or(shared.allocated);
         }
     }
 

@@ -184,24 +184,24 @@ impl SharedMemory {
     }
 
     /// How much of the segment takes memory or swap, or all of it where that cannot be seen.
-    pub fn allocated(&self) -> u64 {
+    /// Once the postmaster has died or let go of it, there is no answer.
+    pub fn allocated(&self) -> Option<u64> {
         let size = self.range.end - self.range.start;
         // Huge pages are set aside when they are mapped, whether or not they are ever touched.
-        if self.huge_pages {
-            return size;
+        if self.huge_pages || self.file.is_none() {
+            return Some(size);
         }
-        let file = self.handle().and_then(|file| file.metadata().ok());
-        file.map_or(size, |file| size.min(file.blocks().saturating_mul(512)))
+        Some(size.min(self.handle()?.metadata().ok()?.blocks().saturating_mul(512)))
     }
 
-    pub fn describe(&self, offsets: &Offsets) -> Shared {
-        Shared {
+    pub fn describe(&self, offsets: &Offsets) -> Option<Shared> {
+        Some(Shared {
             size: self.range.end - self.range.start,
-            allocated: self.allocated(),
+            allocated: self.allocated()?,
             huge_pages: self.huge_pages,
             parts: self.parts(),
             buffers: self.sample_buffers(offsets),
-        }
+        })
     }
 }
 

@@ -67,7 +67,8 @@ pub fn nearest_limit(model: &Model) -> String {
 
 pub fn working_set(model: &Model) -> Option<String> {
     let set = model.state.host.working_set?;
-    Some(format!("{} as Kubernetes shows it, of which {} is page cache", size(set.bytes), size(set.cache)))
+    let cache = if set.cache == 0 { "none".to_owned() } else { size(set.cache) };
+    Some(format!("{} as Kubernetes shows it, of which {cache} is page cache", size(set.bytes)))
 }
 
 pub fn ledger_table(ledger: &ClusterLedger) -> Table {

@@ -48,6 +48,7 @@ fn a_pods_exit_137_is_explained() {
         "{death:#}"
     );
     assert_eq!((blame.number("limit_bytes"), &death["group_kill"]), (160 * MB, &true.into()));
+    assert_near("the peak", report["summary"].number("peak_bytes"), 160 * MB, 6 * MB);
     assert!(blame.list("parts").iter().all(|part| part["kind"] != "unknown"), "{blame:#}");
     assert!(
         blame.text("remedy").contains("container's resources.limits.memory, which is 160Mi"),
