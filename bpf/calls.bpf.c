@@ -11,6 +11,7 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define MOST_SITE_SLOTS 512
 #define SIZE_CLASSES 48
 #define MOST_PATH_WORDS 48
+#define CODE_SLOTS 65536
 /* A call from no further down the stack than this is the allocator calling itself. */
 #define OWN_FRAMES 512
 /* So many of a thread's blocks keep their entries when they are freed: see forget_block(). */
@@ -21,7 +22,8 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 /* The entry of `contexts` that takes what finds no room. User space makes it. */
 #define OTHER_NAMES 1
 
-enum action { ACTION_COUNT, ACTION_ALLOCATE, ACTION_ALLOCATE_INTO, ACTION_RELEASE };
+/* ACTION_RESULT is a place in glibc's malloc where the block that it will return is already known. */
+enum action { ACTION_COUNT, ACTION_ALLOCATE, ACTION_ALLOCATE_INTO, ACTION_RELEASE, ACTION_RESULT };
 
 /* Where to find the memory context that a call is for. */
 enum owner { OWNER_NONE, OWNER_CURRENT, OWNER_ARGUMENT, OWNER_OF_CHUNK };
@@ -49,7 +51,7 @@ struct context_calls {
 };
 
 struct heap_block {
-	__u64 bytes, path, at;
+	__u64 address, bytes, path, at;
 	__u32 owner; /* the process, or 0 once it is freed */
 	__u32 keeps_entry;
 };
@@ -92,7 +94,7 @@ struct {
 	__uint(max_entries, 4 << 20);
 } stacks SEC(".maps");
 
-const volatile __u64 code_start, code_end; /* of the server's binary */
+const volatile bool hunts_leaks;
 /* The methods that resize a chunk. They call the others, which is no call of the program's. */
 const volatile __u64 resizer_start[2], resizer_size[2];
 const volatile __u64 current_context;
@@ -103,7 +105,9 @@ const volatile __u32 levels_below_tracer; /* how deep the cluster's PID namespac
 __u32 enabled;
 __u32 site_slots; /* so many that each site's address leaves another remainder */
 struct site sites[MOST_SITE_SLOTS];
-__u64 untracked_blocks;
+/* For each 4 kB of code: at the low 16 bits of its number, the rest of that number plus one. */
+__u32 code_pages[CODE_SLOTS];
+__u64 added_blocks, untracked_blocks;
 __u64 pathless_calls, pathless_bytes; /* those that found `paths` full */
 
 static __always_inline __u32 traced_pid()
@@ -200,11 +204,13 @@ static __always_inline void read_stack_top(struct thread *thread, __u64 from)
 
 static __always_inline __u64 hash_return_addresses(struct thread *thread, __u64 hash)
 {
-	__u64 start = code_start, size = code_end - code_start, words = path_words;
-#pragma unroll
-	for (__u32 at = 0; at < MOST_PATH_WORDS; at++)
-		if (at < words && thread->words[at] - start < size)
-			hash = mix(hash + at, thread->words[at]);
+	__u32 words = path_words;
+#pragma nounroll
+	for (__u32 at = 0; at < words; at++) {
+		__u64 word = thread->words[at];
+		if (code_pages[(word >> 12) % CODE_SLOTS] == (word >> 28) + 1)
+			hash = mix(hash + at, word);
+	}
 	return hash;
 }
 
@@ -249,7 +255,16 @@ static __always_inline __u64 coarse_time(struct thread *thread)
 static __always_inline void remember_block(struct thread *thread, __u64 address)
 {
 	__u64 key = block_key(thread, address);
-	struct heap_block block = { thread->bytes, thread->path, coarse_time(thread), thread->pid, 1 };
+	struct heap_block block = { address, thread->bytes, thread->path, 0, thread->pid, 1 };
+	if (hunts_leaks) {
+		/* User space empties the table as it fills, and tells by the time which block has replaced which. */
+		block.at = bpf_ktime_get_boot_ns();
+		block.keeps_entry = 0;
+		if (bpf_map_update_elem(&blocks, &key, &block, BPF_EXIST))
+			__sync_fetch_and_add(bpf_map_update_elem(&blocks, &key, &block, BPF_ANY) ? &untracked_blocks : &added_blocks, 1);
+		return;
+	}
+	block.at = coarse_time(thread);
 	struct heap_block *entry = bpf_map_lookup_elem(&blocks, &key);
 	if (entry) {
 		*entry = block;
@@ -282,6 +297,19 @@ static __always_inline struct thread *this_thread()
 	return thread;
 }
 
+/* glibc has the size of a block's chunk in the word before it, above three bits of flags. */
+static __always_inline void note_result(void *registers, struct thread *thread, __u64 pc, __u64 sp, __u64 address)
+{
+	__u64 chunk = user_word(address - 8) & ~7ULL;
+	if (!chunk)
+		return;
+	thread->bytes = chunk - 8;
+	read_stack_top(thread, sp);
+	thread->path = count_path(registers, thread, pc, sp, 0, thread->bytes);
+	count_size(thread, thread->bytes);
+	remember_block(thread, address);
+}
+
 SEC("uprobe")
 int on_call(void *registers)
 {
@@ -297,8 +325,13 @@ int on_call(void *registers)
 	for (int place = 0; place < REGISTERS; place++)
 		thread->registers[place] = ((volatile __u64 *)registers)[place];
 	__u64 pointer = argument(thread, site->pointer, 0);
-	if (site->action == ACTION_RELEASE && !pointer)
+	if (site->action >= ACTION_RELEASE && !pointer)
 		return 0;
+	if (hunts_leaks && site->action == ACTION_RESULT) {
+		thread->calls[site->number % MOST_SITES]++;
+		note_result(registers, thread, pc, sp, pointer);
+		return 0;
+	}
 	__u64 caller = 0;
 	if (site->by_caller || site->size != NO_REGISTER) {
 		read_stack_top(thread, sp + site->return_offset);
@@ -356,7 +389,7 @@ int on_return(void *registers)
 	if (!address)
 		return 0;
 	remember_block(thread, address);
-	thread->last = address;
+	thread->last = hunts_leaks ? 0 : address;
 	return 0;
 }
 

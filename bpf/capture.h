@@ -11,6 +11,7 @@
 struct scratch {
 	__u64 node;   /* the next context to read */
 	__u64 parent; /* what its parent must be, or 0 on the way back up */
+	__u64 is_in_use;
 	struct context_header context;
 	__u8 index[INDEX_SIZE]; /* by hash of the name: 1 + its place in capture.contexts */
 	struct capture capture;
@@ -178,6 +179,12 @@ __noinline int send_capture(__u32 slot, __u32 kind, __u64 detail, __u64 budget)
 	struct scratch *scratch = bpf_map_lookup_elem(&scratches, &slot);
 	if (!member || !scratch)
 		return 0;
+	/* An fentry program can be preempted by another backend, which must not mix its figures in. */
+	if (scratch->is_in_use) {
+		__sync_fetch_and_add(&lost_events, 1);
+		return 0;
+	}
+	scratch->is_in_use = 1;
 	struct capture *capture = &scratch->capture;
 
 	stamp(&capture->header, kind, member, detail);
@@ -191,7 +198,7 @@ __noinline int send_capture(__u32 slot, __u32 kind, __u64 detail, __u64 budget)
 	__u64 count = capture->context_count;
 	barrier_var(count);
 	if (count > CONTEXT_NAMES)
-		return 0;
+		count = CONTEXT_NAMES;
 	/* User space has to hurry to finish a walk that was cut short, or to read a growing statement's plan. */
 	bool urgent = kind != EVENT_LAST_LOOK;
 	if (kind == EVENT_GROWTH)
@@ -199,6 +206,7 @@ __noinline int send_capture(__u32 slot, __u32 kind, __u64 detail, __u64 budget)
 	__u64 size = __builtin_offsetof(struct capture, contexts) + count * sizeof(struct context_total);
 	if (bpf_ringbuf_output(&events, capture, size, wakeup(urgent)))
 		__sync_fetch_and_add(&lost_events, 1);
+	scratch->is_in_use = 0;
 	return 0;
 }
 

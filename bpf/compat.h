@@ -51,7 +51,7 @@ struct mm_struct___x86 {
 };
 #pragma clang attribute pop
 
-/* Registers. Only a uprobe's own may be loaded directly, as PROBED_REGISTER does. */
+/* Registers. Only a probe's own may be loaded directly, as PROBED_REGISTER does. */
 
 #if defined(__TARGET_ARCH_x86)
 #define REGISTER(regs, x86, arm64) BPF_CORE_READ((struct pt_regs___x86 *)(regs), x86)
@@ -59,6 +59,7 @@ struct mm_struct___x86 {
 #define PT_REGS_SIZE bpf_core_type_size(struct pt_regs___x86)
 #define RETURN_ADDRESS(regs, on_stack) (on_stack)
 #define RETURN_POPS 8
+#define SYSCALL_PREFIX "__x64_sys_"
 enum { NR_MMAP = 9, NR_MUNMAP = 11, NR_BRK = 12, NR_MREMAP = 25, NR_EXIT_GROUP = 231, NR_FALLOCATE = 285 };
 #elif defined(__TARGET_ARCH_arm64)
 #define REGISTER(from, x86, arm64) BPF_CORE_READ((struct pt_regs___aarch64 *)(from), arm64)
@@ -66,6 +67,7 @@ enum { NR_MMAP = 9, NR_MUNMAP = 11, NR_BRK = 12, NR_MREMAP = 25, NR_EXIT_GROUP =
 #define PT_REGS_SIZE bpf_core_type_size(struct pt_regs___aarch64)
 #define RETURN_ADDRESS(from, on_stack) PROBED_REGISTER(from, ip, regs[30])
 #define RETURN_POPS 0
+#define SYSCALL_PREFIX "__arm64_sys_"
 enum { NR_MMAP = 222, NR_MUNMAP = 215, NR_BRK = 214, NR_MREMAP = 216, NR_EXIT_GROUP = 94, NR_FALLOCATE = 47 };
 #else
 #error "pgmemtrace supports x86-64 and arm64"

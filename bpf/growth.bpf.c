@@ -75,8 +75,10 @@ static __always_inline void mark_creep(struct member *member, __u64 now)
 /* Up to here a CPU folds its share into the shared count at least every 256 kB. */
 #define SMALL_BATCH_CPUS 32
 
-/* By the size of an address space: its shared counts when they were last looked at. */
-__u64 last_counts[1024];
+/* For each CPU, on a cache line of its own: the address space that it looked at last, and its shared counts then. */
+struct last_seen {
+	__u64 mm, counts, padding[6];
+} last_seen[SMALL_BATCH_CPUS] __attribute__((aligned(64)));
 
 /* Most faults on the host leave the shared counts as they were, and need no lookup at all. */
 static __always_inline bool counts_have_moved(struct mm_struct *mm)
@@ -84,14 +86,11 @@ static __always_inline bool counts_have_moved(struct mm_struct *mm)
 	if (!rss_is_percpu() || possible_cpus > SMALL_BATCH_CPUS)
 		return 1;
 	__u64 counts = RSS_ROUGH(mm, RSS_ANON) + ((__u64)RSS_ROUGH(mm, RSS_SHMEM) << 32);
-	/*
-	 * The size of the address space tells processes apart well enough. A clash costs a lookup, or,
-	 * where the counts are equal too, puts one off until they next move.
-	 */
-	__u64 *last = &last_counts[mm->total_vm % 1024];
-	if (*last == counts)
+	struct last_seen *last = &last_seen[bpf_get_smp_processor_id() % SMALL_BATCH_CPUS];
+	if (last->counts == counts && last->mm == (__u64)mm)
 		return 0;
-	*last = counts;
+	last->counts = counts;
+	last->mm = (__u64)mm;
 	return 1;
 }
 

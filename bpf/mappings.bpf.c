@@ -150,18 +150,46 @@ int BPF_PROG(on_mmap_lock, struct mm_struct *mm, bool write)
 	return 0;
 }
 
-/* For kernels that lack that tracepoint, or that build a cgroup's path each time it fires. */
-SEC("tp_btf/sys_enter")
-int BPF_PROG(on_syscall, void *registers, long number)
+static __always_inline void note_syscall(void *registers, long number)
 {
 	if (!is_mapping_call(number) && number != NR_EXIT_GROUP)
-		return 0;
+		return;
 	struct member *member = find_member(current_tgid());
 	if (!member)
-		return 0;
+		return;
 	if (number == NR_EXIT_GROUP)
 		last_look(member, SLOT_MAPPING);
 	else
 		count_call(member, number, registers);
+}
+
+/* The rest are for kernels that lack that tracepoint, or that build a cgroup's path each time it fires. */
+#define ON_ENTRY(call, number)                      \
+	SEC("fentry/" SYSCALL_PREFIX #call)         \
+	int BPF_PROG(enter_##call, void *registers) \
+	{                                           \
+		note_syscall(registers, number);    \
+		return 0;                           \
+	}
+ON_ENTRY(brk, NR_BRK)
+ON_ENTRY(mmap, NR_MMAP)
+ON_ENTRY(munmap, NR_MUNMAP)
+ON_ENTRY(mremap, NR_MREMAP)
+ON_ENTRY(exit_group, NR_EXIT_GROUP)
+
+/* On the same five functions, where there is no fentry: as on arm64 with Linux 6.1. */
+SEC("kprobe")
+int on_syscall_entry(void *context)
+{
+	void *registers = (void *)PROBED_REGISTER(context, di, regs[0]);
+	note_syscall(registers, SYSCALL_NUMBER(registers));
+	return 0;
+}
+
+/* The last resort, where both are refused. Every system call on the host pays for it. */
+SEC("tp_btf/sys_enter")
+int BPF_PROG(on_syscall, void *registers, long number)
+{
+	note_syscall(registers, number);
 	return 0;
 }

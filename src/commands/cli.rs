@@ -31,6 +31,7 @@ use crate::{
         collect::Options,
         guard::keeper,
         kernel::CounterSet,
+        stacks::lines,
         target::Target,
     },
     view::export::{Weight, csv::Rows},
@@ -136,6 +137,8 @@ pub enum Command {
         #[arg(long)]
         seccomp: bool,
     },
+    #[command(name = lines::COMMAND, hide = true)]
+    SourceLines { file: PathBuf, common: Option<PathBuf> },
     #[command(name = keeper::COMMAND, hide = true)]
     KeepRations { postmaster: Pid },
 }

@@ -9,8 +9,9 @@ use crate::{
     observe::{
         calls::trial,
         collect::{Collector, Options},
-        kernel::{Cgroups, KernelLog, Tracer, features::Features, privileges},
+        kernel::{Cgroups, KernelLog, MappingHook, Tracer, privileges},
         process::read_stat,
+        stacks::debug_files,
         target::{POD_LOGS, Target, pids, pod_logs},
     },
     view::{
@@ -56,13 +57,14 @@ impl Checks {
     }
 
     fn kernel(&mut self) -> bool {
-        let hooks = Features::detect().and_then(|features| {
-            let mappings = if features.cheap_mmap_lock {
-                "mmap_lock"
-            } else {
-                "sys_enter, which adds a little to every system call on the host"
+        let hooks = Tracer::load().map(|tracer| {
+            let mappings = match tracer.mapping_hook {
+                MappingHook::MmapLock => "mmap_lock",
+                MappingHook::Fentry => "fentry",
+                MappingHook::Kprobes => "kprobes",
+                MappingHook::SysEnter => "sys_enter, which adds to every system call on the host, since fentry and kprobes are refused",
             };
-            Tracer::load().map(|_| format!("all load; mappings are seen through {mappings}"))
+            format!("all load; mappings are seen through {mappings}")
         });
         let has_bpf = self.add("BPF hooks", hooks);
         let calls = trial::run(true, 0).map(|costs| match costs.returning {
@@ -105,6 +107,7 @@ impl Checks {
             Some(reason) => Err(anyhow!("it failed for {}: {reason}", counted(unread.count(), "process"))),
         };
         self.add("Inspection", inspected);
+        self.add("Debug information", debug_files::check(postmaster.pid).map(str::to_owned));
         self.add("Limit", Ok(format!("the nearest is {}", present::cluster::nearest_limit(&model))));
         self.add(
             "Pressure",

@@ -33,6 +33,7 @@ use crate::{
         collect::{Collector, Options},
         guard::keeper,
         kernel::privileges,
+        stacks::lines,
         target::Target,
     },
     view::{
@@ -67,6 +68,7 @@ pub fn run(cli: Cli) -> Result<()> {
         Some(Command::Demo { duration }) => demo::run(duration),
         Some(Command::Manual { directory }) => manual(&directory),
         Some(Command::ProbeTrial { seccomp }) => trial::child(seccomp),
+        Some(Command::SourceLines { file, common }) => lines::child(&file, common.as_deref()),
         Some(Command::KeepRations { postmaster }) => keeper::keep(postmaster),
     }
 }

@@ -9,6 +9,7 @@ use super::{Interrupts, block_on, print, to_stdout};
 use crate::{
     commands::cli::{Trace, TraceFormat},
     domain::{
+        records::Level,
         sql::{Disclosure, Literals},
         units::span,
     },
@@ -53,7 +54,8 @@ pub fn run(arguments: &Trace) -> Result<()> {
         }
         TraceFormat::Folded => {
             let mut stacks = Stacks::new();
-            export::add_trace(&mut stacks, &trace, Weight::Allocated);
+            let weight = if trace.level == Level::Leaks { Weight::Outstanding } else { Weight::Allocated };
+            export::add_trace(&mut stacks, &trace, weight);
             to_stdout(|out| export::write_folded(&stacks, out))
         }
     }

@@ -36,7 +36,7 @@ fn with_workload(postgres: &Postgres) -> (Cluster, Session) {
     (cluster, session)
 }
 
-fn outstanding(trace: &Value) -> u64 {
+pub fn outstanding(trace: &Value) -> u64 {
     trace.list("stacks").iter().map(|stack| stack.number("outstanding_bytes")).sum()
 }
 
@@ -131,12 +131,12 @@ const REPLAY: &str = r#"
 "#;
 
 /// What `REPLAY` leaves allocated.
-fn outstanding_by_model(steps: &[(u32, u32, u64)]) -> u64 {
+fn outstanding_by_model(steps: &[(u32, u32, u64)], round: fn(u64) -> u64) -> u64 {
     let (mut slots, mut leaked) = (BTreeMap::new(), 0);
     for (call, slot, size) in steps {
         match call {
-            0..=2 => leaked += slots.insert(slot, *size).unwrap_or(0),
-            3 => drop(slots.insert(slot, *size)),
+            0..=2 => leaked += slots.insert(slot, round(*size)).unwrap_or(0),
+            3 => drop(slots.insert(slot, round(*size))),
             4 => {}
             _ => drop(slots.remove(slot)),
         }
@@ -162,15 +162,23 @@ fn what_is_outstanding_equals_a_models_after_any_calls() {
     let outcome = TestRunner::new(config).run(&steps, |steps| {
         let numbers = Vec::from_iter(steps.iter().map(|(call, slot, size)| format!("{call},{slot},{size}")));
         let mut session = session.borrow_mut();
-        let trace = trace_calls(session.pid, "malloc", || {
-            drop(session.sql(&format!("SELECT replay('{{{}}}')", numbers.join(","))))
-        });
+        let replay = format!("SELECT replay('{{{}}}')", numbers.join(","));
         let called_by_it = |stack: &&Value| {
             stack.list("frames").iter().rev().nth(1).is_some_and(|caller| caller == "replay")
         };
-        let traced =
-            trace.list("stacks").iter().filter(called_by_it).map(|stack| stack.number("outstanding_bytes"));
-        prop_assert_eq!(traced.sum::<u64>(), outstanding_by_model(&steps));
+        let [exact, hunted] = ["malloc", "leaks"].map(|level| {
+            let trace = trace_calls(session.pid, level, || drop(session.sql(&replay)));
+            trace
+                .list("stacks")
+                .iter()
+                .filter(called_by_it)
+                .map(|stack| stack.number("outstanding_bytes"))
+                .sum::<u64>()
+        });
+        prop_assert_eq!(exact, outstanding_by_model(&steps, |size| size));
+        // A hunt has a block from malloc as glibc rounds it up: to 16 bytes, or if it is mapped, to a page.
+        let rounded = outstanding_by_model(&steps, |size| size + if size < 130_000 { 40 } else { 4096 + 16 });
+        prop_assert!((exact..=rounded).contains(&hunted), "{hunted} is not from {exact} to {rounded}");
         Ok(())
     });
     assert!(outcome.is_ok(), "{:.300}", outcome.unwrap_err().to_string());
@@ -210,7 +218,7 @@ fn has_breakpoints(pid: u32, file_name: &str) -> bool {
 fn no_other_process_gets_a_breakpoint_and_errors_unwind_safely() {
     let cluster = Cluster::start(&[]);
     let (mut traced, older) = (cluster.session(), cluster.session());
-    for (level, file) in [("malloc", "libc.so.6"), ("palloc", "/postgres")] {
+    for (level, file) in [("malloc", "libc.so.6"), ("leaks", "libc.so.6"), ("palloc", "/postgres")] {
         trace_calls(traced.pid, level, || {
             let newer = cluster.session();
             assert!(has_breakpoints(traced.pid, file));
@@ -239,7 +247,10 @@ fn a_backend_under_pgbench_survives_a_hundred_traces_and_their_tracers_deaths() 
     };
     let pid = wait_for("pgbench", find);
     for round in 0..100 {
-        let running = trace(pid, &["--level", ["malloc", "palloc"][round % 2], "--duration", "30ms"]);
+        let running = trace(
+            pid,
+            &["--level", ["malloc", "palloc", "leaks", "palloc"][round % 4], "--duration", "30ms"],
+        );
         if round % 3 == 0 {
             pause(10);
             kill(running.pid(), Signal::SIGKILL);

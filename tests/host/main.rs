@@ -10,6 +10,7 @@ mod fleet;
 mod growth;
 mod guard;
 mod incidents;
+mod leaks;
 mod ledger;
 mod outputs;
 mod page;

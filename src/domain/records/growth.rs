@@ -101,6 +101,27 @@ pub enum HolderKind {
     Other,
 }
 
+/// How the names start of the functions that only hand out or copy memory, or pass a call on.
+const PLUMBING: [&str; 12] = [
+    "AllocSet",
+    "MemoryContext",
+    "Generation",
+    "Bump",
+    "Slab",
+    "palloc",
+    "repalloc",
+    "FunctionCall",
+    "DirectFunctionCall",
+    "ExecInterp",
+    "mem",
+    "__",
+];
+
+/// Whether a function says nothing of why memory was taken.
+pub fn is_plumbing(function: &str) -> bool {
+    PLUMBING.iter().any(|start| function.starts_with(start))
+}
+
 /// The one frame of the stack that stands for all those that are not listed.
 pub const OTHER_STACKS: &str = "[other stacks]";
 
@@ -134,6 +155,8 @@ pub enum Level {
     Malloc,
     /// The palloc family, repalloc, pfree, and context reset and delete
     Palloc,
+    /// What is taken and kept, through malloc or palloc, by line. It costs the least
+    Leaks,
 }
 
 /// One window of call tracing, from its start until now.
@@ -167,9 +190,24 @@ pub struct TracedContext {
 pub struct TracedStack {
     /// Outermost first.
     pub frames: Vec<Text>,
+    /// Where each frame makes its call: `file.c:42`; without debug information, `+0x1a`; or blank.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub places: Vec<Text>,
+    /// The function that asked for the memory, with its place.
+    pub line: Option<Text>,
     pub calls: u64,
     pub bytes: u64,
-    /// Allocated within the window and not freed. Known at the malloc level only.
+    /// Allocated within the window and not freed. Unknown at the palloc level.
     pub outstanding_bytes: Option<u64>,
+    /// In a leak hunt, the context that has most of that, and whether it will be freed soon.
+    pub context: Option<Text>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ends_with_transaction: bool,
     pub oldest_seconds: Option<f64>,
+}
+
+impl TracedStack {
+    pub fn lasting_bytes(&self) -> u64 {
+        self.outstanding_bytes.filter(|_| !self.ends_with_transaction).unwrap_or(0)
+    }
 }

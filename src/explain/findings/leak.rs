@@ -63,6 +63,12 @@ pub(super) fn find(model: &Model, others: &[Finding], tense: Tense) -> Option<Fi
     };
     let cause = others.iter().filter(|finding| finding.run.is_none()).find(holds_the_growth);
     let doubt = (is_estimate && grown.is_none()).then_some(UNCERTAIN_REMEDY);
+    // A stack that has touched much more than was kept is a statement's, which gives its pages back.
+    let matching = trend
+        .stacks
+        .iter()
+        .filter(|(callers, bytes)| !callers.is_empty() && bytes.abs_diff(growth) <= growth / 2);
+    let stack = matching.min_by_key(|(_, bytes)| bytes.abs_diff(growth));
     let summary = format!(
         "The {subject} of {} {} growing between statements, by {}",
         who(&ranking.pids),
@@ -84,6 +90,15 @@ pub(super) fn find(model: &Model, others: &[Finding], tense: Tense) -> Option<Fi
                     .as_ref()
                     .map_or(outside, |(bytes, name)| format!("{name} grew the most, by {}", size(*bytes))),
             ),
+            stack.map(|(callers, bytes)| {
+                format!("{} of new pages were first touched by {callers}", size(*bytes))
+            }),
+            cause.is_none().then(|| {
+                format!(
+                    "While it grows, `pgmemtrace trace --backend {} --level leaks` gives the line",
+                    largest.pid
+                )
+            }),
             largest.ledger.as_ref().filter(|ledger| ledger.retained > WORTH_LISTING && !is_estimate).map(
                 |ledger| {
                     format!("It fills {} of retained memory before its RSS shows it", size(ledger.retained))

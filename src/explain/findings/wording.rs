@@ -5,14 +5,11 @@ use itertools::Itertools;
 use super::holdings::{Holding, Source};
 use crate::{
     domain::{
-        records::{Call, Plan, PlanNode, Profile},
+        records::{Call, Plan, PlanNode, Profile, is_plumbing},
         text::{Text, clip, counted, or_blank},
         units::{MB, size},
     },
-    explain::{
-        causes::{Advice, Evidence, Part, Place},
-        model::is_plumbing,
-    },
+    explain::causes::{Advice, Evidence, Part, Place},
 };
 
 const MOST_PARTS: usize = 4;

@@ -4,28 +4,7 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use crate::domain::{text::Text, units::Gain};
-
-/// How the names start of the functions that only hand out or copy memory, or pass a call on.
-const PLUMBING: [&str; 12] = [
-    "AllocSet",
-    "MemoryContext",
-    "Generation",
-    "Bump",
-    "Slab",
-    "palloc",
-    "repalloc",
-    "FunctionCall",
-    "DirectFunctionCall",
-    "ExecInterp",
-    "mem",
-    "__",
-];
-
-/// Whether a function says nothing of why memory was taken.
-pub fn is_plumbing(function: &str) -> bool {
-    PLUMBING.iter().any(|start| function.starts_with(start))
-}
+use crate::domain::{records::is_plumbing, text::Text, units::Gain};
 
 /// The frames that mean something to a DBA. Those without a name stand for their library, unless that is the server
 /// itself or the C library. Plumbing goes, and so do repeats and the allocator's insides.

@@ -130,6 +130,7 @@ impl Past {
                 let largest = backend.context_totals().into_iter().take(TREND_CONTEXTS);
                 Trend {
                     points: Vec::new(),
+                    stacks: Vec::new(),
                     first: largest.map(|total| (total.name, total.total_bytes)).collect(),
                 }
             });
@@ -174,7 +175,12 @@ impl Past {
             self.totals.statements_in_sum.gain(group.runs);
             self.statements.merge(group.clone());
         }
-        tick.growth.iter().for_each(|growth| self.add_stack(growth));
+        for growth in &tick.growth {
+            self.add_stack(growth);
+            if let Some(trend) = self.trends.get_mut(&growth.pid) {
+                trend.add_growth(growth);
+            }
+        }
         // The events of ticks that were left out are in the key frame's summary too, if that was read.
         let is_new = |event: &&Event| tick.lost_ticks == 0 || !self.knows(event);
         for event in Vec::from_iter(tick.events.iter().filter(is_new)) {

@@ -2,11 +2,19 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{text::Text, units::Time};
+use super::telling_frames;
+use crate::domain::{
+    records::Growth,
+    text::Text,
+    units::{Time, totals_by_key},
+};
 
 const TREND_POINTS: usize = 8;
+const MOST_STACKS: usize = 6;
+const CALLERS: usize = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trend {
@@ -14,6 +22,9 @@ pub struct Trend {
     pub points: Vec<TrendPoint>,
     /// The backend's largest contexts at the first point.
     pub first: Vec<(Text, u64)>,
+    /// The code that has touched the most new pages since then, each as its innermost functions. Heaviest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stacks: Vec<(Text, u64)>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -36,6 +47,12 @@ impl Trend {
             .first()
             .zip(self.points.last())
             .map_or(Duration::ZERO, |(first, last)| last.at.since(first.at))
+    }
+
+    pub(super) fn add_growth(&mut self, growth: &Growth) {
+        let callers = telling_frames(&growth.frames).iter().rev().take(CALLERS).join(" < ");
+        self.stacks = totals_by_key(self.stacks.drain(..).chain([(callers.into(), growth.bytes)]));
+        self.stacks.truncate(MOST_STACKS);
     }
 
     pub(super) fn add(&mut self, at: Time, live: u64) {

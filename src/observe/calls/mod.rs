@@ -1,8 +1,10 @@
 //! Call tracing: one window in which uprobes count every call to an allocator.
 
+mod leaks;
 mod methods;
 mod placement;
 mod plan;
+mod results;
 mod summary;
 pub mod trial;
 
@@ -17,7 +19,7 @@ use libbpf_rs::Link;
 use procfs::process::Process;
 use rustc_hash::FxHashMap;
 
-use self::plan::Plan;
+use self::{leaks::Hunt, plan::Plan};
 use crate::{
     domain::{
         records::{Level, Pid, Trace},
@@ -25,10 +27,11 @@ use crate::{
         units::{MB, Time, size},
     },
     observe::{
+        heap::Books,
         inspect::Inspector,
-        kernel::{Cgroups, read_host, uprobes::Uprobes},
-        process::read_stat,
-        stacks::Stacks,
+        kernel::{Cgroups, Clock, read_host, uprobes::Uprobes},
+        process::{Maps, read_stat},
+        stacks::{Stack, Stacks},
     },
 };
 
@@ -38,7 +41,13 @@ pub const MOST_BACKENDS: usize = 64;
 const ALLOWANCE: Duration = Duration::from_secs(1);
 /// The probes go on costing while they are being removed.
 const TIME_TO_CLOSE: Duration = Duration::from_millis(50);
+/// A leak hunt waits this long at its end, so that what was only in passing use has been freed.
+const TIME_TO_SETTLE: Duration = Duration::from_millis(300);
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
+/// How often a leak hunt looks whether the probes' table is filling.
+const BETWEEN_COLLECTIONS: Duration = Duration::from_millis(20);
+
+const NO_RETURN_PROBES: &str = "on this kernel, return probes kill processes under seccomp";
 
 #[derive(Clone, Copy, Debug)]
 pub struct TraceOptions {
@@ -61,8 +70,9 @@ pub struct Window {
     links: Vec<Link>,
     uprobes: Uprobes,
     stacks: Stacks,
-    /// The frames of each call path, by the path's id.
-    frames: FxHashMap<u64, Vec<Text>>,
+    /// The stack of each call path, by the path's id.
+    paths: FxHashMap<u64, Stack>,
+    hunt: Option<Hunt>,
     /// The names of contexts, by the name's address.
     context_names: FxHashMap<u64, Text>,
     opened: Instant,
@@ -109,21 +119,22 @@ impl Window {
         let server = &inspector.server;
         let status = Process::new(postmaster as i32)?.status()?;
         // malloc is called from deeper down in the code that matters than palloc is.
-        let path_words = if options.level == Level::Malloc { 48 } else { 16 };
+        let path_words = if options.level == Level::Palloc { 16 } else { 48 };
         let costs = trial::run(status.seccomp.is_some_and(|mode| mode != 0), path_words)?;
 
         let image = match options.level {
-            Level::Malloc => {
+            Level::Malloc | Level::Leaks => {
                 inspector.allocator.image.clone().context("the binary that defines malloc cannot be read")?
             }
             Level::Palloc => server.image.clone(),
         };
-        let plan = Plan::new(options.level, image, costs.returning.is_some())?;
+        let hunts_leaks = options.level == Level::Leaks;
+        let reads_books = hunts_leaks && matches!(inspector.allocator.books, Some(Books::Glibc(_)));
+        let plan = Plan::new(options.level, image, costs.returning.is_some(), reads_books)?;
+        ensure!(!hunts_leaks || plan.sees_blocks(), "leaks cannot be traced here: {NO_RETURN_PROBES}");
         ensure!(!plan.probes.is_empty(), "none of the functions to trace is exported: try the other --level");
-        let code = server.image.binary.section(".text").context("the server's binary has no code")?.addresses;
         let mut uprobes = Uprobes::load(&server.layout.offsets, |constants| {
-            (constants.code_start, constants.code_end) =
-                (server.image.loaded(code.start), server.image.loaded(code.end));
+            constants.hunts_leaks = hunts_leaks;
             constants.current_context = server.address("CurrentMemoryContext");
             constants.levels_below_tracer = status.nspid.map_or(0, |pids| pids.len() as u32 - 1);
             constants.path_words = path_words;
@@ -138,9 +149,9 @@ impl Window {
         let notes = [
             (!plan.missing.is_empty())
                 .then(|| format!("Not traced, for want of a symbol: {}", plan.missing.join(", "))),
-            (costs.returning.is_none() && options.level == Level::Malloc).then(|| {
-                "What is outstanding is unknown: on this kernel, return probes kill processes under seccomp"
-                    .to_owned()
+            (costs.returning.is_none() && options.level != Level::Palloc).then(|| {
+                let of_what = if hunts_leaks { " from other functions than malloc" } else { "" };
+                format!("What is outstanding{of_what} is unknown: {NO_RETURN_PROBES}")
             }),
         ];
         let mut window = Self {
@@ -151,7 +162,8 @@ impl Window {
             plan,
             links: Vec::new(),
             uprobes,
-            frames: FxHashMap::default(),
+            paths: FxHashMap::default(),
+            hunt: hunts_leaks.then(|| Hunt::new(reads_books)),
             context_names: FxHashMap::default(),
             opened: Instant::now(),
             trace: Trace {
@@ -174,6 +186,7 @@ impl Window {
         {
             return Err(error);
         }
+        window.stacks.prepare();
         window.uprobes.globals().enabled = 1;
         (window.opened, window.trace.started) = (Instant::now(), Time::now().whole_milliseconds());
         Ok(window)
@@ -190,6 +203,7 @@ impl Window {
             }
             return Ok(());
         }
+        self.uprobes.mark_code(&Maps::read(pid).unwrap_or_default());
         // Return probes are attached first, so that every call that is seen to start is also seen to end.
         for at_return in [true, false] {
             let probes = self.plan.probes.iter().filter(|probe| probe.returns || !at_return);
@@ -202,11 +216,26 @@ impl Window {
     }
 
     fn unwind_new_paths(&mut self, patience: Duration) {
+        let spaces_before = self.stacks.loads();
         for (head, bytes) in self.uprobes.take_stacks(patience) {
-            self.frames.insert(
-                head.header.detail,
-                self.stacks.resolve(head.header.pid, &head.registers, &bytes).frames,
-            );
+            self.paths
+                .insert(head.header.detail, self.stacks.resolve(head.header.pid, &head.registers, &bytes));
+        }
+        // A stack has shown code that was not known, as when a backend loads a library.
+        if self.stacks.loads() > spaces_before {
+            for pid in &self.trace.pids {
+                self.uprobes.mark_code(&Maps::read(*pid).unwrap_or_default());
+            }
+        }
+    }
+
+    fn pass_time(&mut self, time: Duration) {
+        let until = Instant::now() + time;
+        while let Some(patience) = until.checked_duration_since(Instant::now()) {
+            self.unwind_new_paths(patience.clamp(Duration::from_millis(1), BETWEEN_COLLECTIONS));
+            if let Some(Err(error)) = self.hunt.as_mut().map(|hunt| hunt.keep_up(&mut self.uprobes)) {
+                log::debug!("the blocks of a leak hunt: {error:#}");
+            }
         }
     }
 
@@ -217,7 +246,8 @@ impl Window {
         let Ok(threads) = self.uprobes.threads() else { return Some(Duration::ZERO) };
         let by_backend = threads.into_iter().map(|thread| (thread.pid, thread.cost_ns));
         let worst = by_backend.into_grouping_map().sum().into_values().max().unwrap_or(0);
-        Some(allowed.saturating_sub(Duration::from_nanos(worst) + TIME_TO_CLOSE))
+        let to_settle = if self.hunt.is_some() { TIME_TO_SETTLE } else { Duration::ZERO };
+        Some(allowed.saturating_sub(Duration::from_nanos(worst) + to_settle + TIME_TO_CLOSE))
     }
 
     /// Lets a moment pass. Returns why the window has to close, if it has to.
@@ -233,10 +263,7 @@ impl Window {
             }
             wait = wait.min(left.unwrap_or(wait));
         }
-        let until = Instant::now() + wait;
-        while let Some(patience) = until.checked_duration_since(Instant::now()) {
-            self.unwind_new_paths(patience.max(Duration::from_millis(1)));
-        }
+        self.pass_time(wait);
         None
     }
 
@@ -246,13 +273,21 @@ impl Window {
 
     pub fn so_far(&mut self) -> Result<Trace> {
         self.trace.covered_seconds = self.covered_seconds();
-        self.summarise(50)
+        let settled = Clock::nanoseconds().saturating_sub(TIME_TO_SETTLE.as_nanos() as u64);
+        let (kept, counts) = (self.kept(settled)?, self.counts()?);
+        self.summarise(counts, kept, 50)
     }
 
     pub fn close(mut self, reason: &str) -> Result<Trace> {
-        self.uprobes.globals().enabled = 0;
+        self.uprobes.globals().enabled = self.hunt.is_some().into();
         self.trace.covered_seconds = self.covered_seconds();
         self.trace.ended = Some(reason.into());
+        let (end, counts) = (Clock::nanoseconds(), self.counts()?);
+        // A hunt's probes stay until the heap has been read, to tell of blocks that are handed out again.
+        let hunted = self.hunt.is_some().then(|| {
+            self.pass_time(TIME_TO_SETTLE);
+            self.kept(end)
+        });
         // Entry probes go first, and side by side: each removal waits for every CPU.
         std::thread::scope(|scope| {
             let chunk = self.links.len().div_ceil(16).max(1);
@@ -262,6 +297,8 @@ impl Window {
             }
         });
         self.unwind_new_paths(Duration::ZERO);
-        self.summarise(500)
+        let kept = hunted.unwrap_or_else(|| self.kept(end))?;
+        self.stacks.look_up_lines(self.paths.values());
+        self.summarise(counts, kept, 500)
     }
 }

@@ -36,6 +36,19 @@ pub fn place(code: &[u8], needs: &Needs) -> Option<Placement> {
 #[cfg(target_arch = "x86_64")]
 pub use x86::place;
 
+/// Whether the kernel emulates an x86 instruction, by arch/x86/kernel/uprobes.c. With any other prefix,
+/// these are single-stepped or refused.
+pub fn is_emulated(instruction: &iced_x86::Instruction, bytes: &[u8]) -> bool {
+    matches!(
+        bytes[instruction.ip() as usize..][..instruction.len()],
+        [0x50..=0x57]
+            | [0x41, 0x50..=0x57]
+            | [0x70..=0x7f | 0xeb, _]
+            | [0x0f, 0x80..=0x8f, ..]
+            | [0xe8 | 0xe9, ..]
+    )
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use iced_x86::{
@@ -44,23 +57,10 @@ mod x86 {
         Register::{self, *},
     };
 
-    use super::{ARGUMENTS, Needs, Placement};
+    use super::{ARGUMENTS, Needs, Placement, is_emulated};
 
     /// In the order of `struct pt_regs`.
     const SAVED: [Register; 15] = [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI];
-
-    /// Whether the kernel emulates the instruction, by arch/x86/kernel/uprobes.c. With any other prefix,
-    /// these are single-stepped or refused.
-    fn is_emulated(instruction: &Instruction, bytes: &[u8]) -> bool {
-        matches!(
-            bytes[instruction.ip() as usize..][..instruction.len()],
-            [0x50..=0x57]
-                | [0x41, 0x50..=0x57]
-                | [0x70..=0x7f | 0xeb, _]
-                | [0x0f, 0x80..=0x8f, ..]
-                | [0xe8 | 0xe9, ..]
-        )
-    }
 
     /// Which argument each saved register holds.
     struct Holdings([Option<usize>; SAVED.len()]);

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::{
     methods::add_static_methods,
     placement::{Needs, Placement, place},
+    results,
 };
 use crate::{
     domain::records::Level,
@@ -127,6 +128,24 @@ impl Probe {
         })
     }
 
+    /// The probes of glibc's `malloc` that see its result, if every way through it can have one.
+    fn at_results(image: &Image, extent: &Range<u64>) -> Option<Vec<Self>> {
+        let code = image.binary.bytes_at(extent).filter(|_| cfg!(target_arch = "x86_64"))?;
+        let probe = |offset| Self {
+            function: function("malloc", Action::ACTION_RESULT, Owner::OWNER_NONE, None, Some(0)),
+            address: image.loaded(extent.start + offset),
+            placement: Placement {
+                offset,
+                emulated: true,
+                arguments: [Some(results::REGISTER), None, None],
+                return_offset: 0,
+            },
+            returns: false,
+            by_caller: false,
+        };
+        Some(results::find(&code)?.into_iter().map(probe).collect())
+    }
+
     pub fn site(&self, cost_ns: u32) -> Site {
         let Function { action, owner, size, count, pointer, .. } = self.function;
         let register = |argument: Option<usize>| {
@@ -159,7 +178,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(level: Level, image: Image, may_probe_returns: bool) -> Result<Self> {
+    /// With `reads_books`, the heap is glibc's and says by itself what has been freed.
+    pub fn new(level: Level, image: Image, may_probe_returns: bool, reads_books: bool) -> Result<Self> {
         let binary = image.binary.clone();
         let symbols = binary.exports()?;
         let mut exports = symbols.functions();
@@ -191,11 +211,20 @@ impl Plan {
             }
         };
         match level {
-            Level::Malloc => add(&MALLOC, &[], MALLOC[0]),
+            Level::Malloc | Level::Leaks => add(&MALLOC, &[], MALLOC[0]),
             Level::Palloc => {
                 add(&[&ALLOCATING[..], &OPTIONAL[..1]].concat(), &ALLOCATING_METHODS, in_context("palloc"));
                 add(&[counted("pfree")], &FREEING_METHODS, counted("pfree"));
                 add(&[&OTHERS[..], &OPTIONAL[1..]].concat(), &[], OTHERS[0]);
+            }
+        }
+        if reads_books {
+            probes.retain(|probe| probe.function.action != Action::ACTION_RELEASE);
+            if let Some(at_results) =
+                exports.get("malloc").and_then(|extent| Probe::at_results(&image, extent))
+            {
+                probes.retain(|probe| probe.function.name != "malloc");
+                probes.extend(at_results);
             }
         }
         missing.retain(|name| OPTIONAL.iter().all(|optional| optional.name != *name));
@@ -214,6 +243,11 @@ impl Plan {
         let resizers =
             ["AllocSetRealloc", "GenerationRealloc"].map(|symbol| loaded(symbol).unwrap_or_default());
         Ok(Self { callers, resizers, image, probes, missing })
+    }
+
+    /// Whether the blocks that `malloc` returns are seen.
+    pub fn sees_blocks(&self) -> bool {
+        self.probes.iter().any(|probe| probe.returns || probe.function.action == Action::ACTION_RESULT)
     }
 
     /// The function that a call to a method was made through, given where it returns to. That is

@@ -1,5 +1,7 @@
 //! glibc malloc's own books: its arenas, and their bins of free chunks.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 
 use super::audit::{Audit, IMPOSSIBLE_SIZE, Weigh};
@@ -22,6 +24,8 @@ const SYSTEM_MEM: u64 = 2088;
 const CHUNK_SIZE: u64 = 8;
 const CHUNK_LINKS: u64 = 16;
 const CHUNK_FLAGS: u64 = 7;
+const IS_MMAPPED: u64 = 2;
+const LARGEST_CACHED_CHUNK: u64 = 1040;
 const ALIGNMENT: u64 = 16;
 const SMALLEST_CHUNK: u64 = 32;
 /// The start of a free chunk, which malloc keeps using.
@@ -32,7 +36,7 @@ const MANGLING_SHIFT: u32 = 12;
 /// `mp_` starts with these: its three thresholds, and `arena_test`.
 const DEFAULT_PARAMETERS: [u64; 4] = [128 << 10, 128 << 10, 128 << 10, 8];
 /// Where in `mp_` the versions have `n_mmaps_max`, and the value that it starts with.
-const MOST_MMAPS_OFFSETS: std::ops::Range<u64> = 40..88;
+const MOST_MMAPS_OFFSETS: Range<u64> = 40..88;
 const DEFAULT_MOST_MMAPS: u32 = 65536;
 /// From `n_mmaps_max` to the end of the two integers that lie between it and `mmapped_mem`.
 const MOST_MMAPS_TO_MMAPPED: u64 = 12;
@@ -95,6 +99,29 @@ impl Glibc {
         let mmapped =
             data.addresses.start.wrapping_add((most_mmaps + MOST_MMAPS_TO_MMAPPED).next_multiple_of(8));
         Ok(Self { main_arena: libc.loaded(main_arena), top_offset, mmapped: libc.loaded(mmapped) })
+    }
+
+    /// Whether a block that lies in no free chunk is still allocated. It may have been unmapped instead, or be in
+    /// its thread's cache, where its first word is a link and its second a key.
+    pub fn is_allocated(memory: &mut impl Memory, block: Range<u64>, heap_start: u64) -> Result<bool, Fault> {
+        let [header, link, key] = memory.words(block.start.wrapping_sub(CHUNK_SIZE))?;
+        let size = header & !CHUNK_FLAGS;
+        let most_rounding = 2 * SMALLEST_CHUNK + if header & IS_MMAPPED == 0 { 0 } else { *PAGE_SIZE };
+        if size.wrapping_sub(block.end - block.start) > most_rounding {
+            return Ok(false);
+        }
+        if size > LARGEST_CACHED_CHUNK || key == 0 {
+            return Ok(true);
+        }
+        // Until 2.33 the key is the cache's address, which for the main thread is the heap's first block.
+        let next = link ^ block.start >> MANGLING_SHIFT;
+        let is_alike = |[header, _, next_key]: [u64; 3]| (header & !CHUNK_FLAGS, next_key) == (size, key);
+        let is_cached = key == heap_start + CHUNK_LINKS
+            || next == 0
+            || next.is_multiple_of(ALIGNMENT)
+                && next.abs_diff(block.start) < block.start >> 4
+                && memory.words(next - CHUNK_SIZE).is_ok_and(is_alike);
+        Ok(!is_cached)
     }
 
     pub fn audit(&self, memory: &mut impl Memory, weigh: Weigh) -> Result<Audit, Fault> {

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result};
 
-pub use self::books::Books;
+pub use self::{books::Books, glibc::Glibc};
 use crate::{
     domain::records::{GLIBC, JEMALLOC, Pid, TCMALLOC},
     observe::process::{Image, Maps, Memory},

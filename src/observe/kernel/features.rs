@@ -14,6 +14,8 @@ pub struct Features {
     /// The `mmap_lock` tracepoints exist, and do not build a cgroup's path each time they fire.
     pub cheap_mmap_lock: bool,
     pub uprobe_multi: bool,
+    /// They can be set through `perf_event_open`, and so go when pgmemtrace does.
+    pub kprobes: bool,
 }
 
 /// The arguments of a tracepoint, after the context that each starts with.
@@ -48,6 +50,7 @@ impl Features {
             victim_is_task: victim.first().is_some_and(|argument| Ptr::try_from(*argument).is_ok()),
             cheap_mmap_lock: tracepoint(&btf, "mmap_lock_start_locking")
                 .is_some_and(|arguments| arguments.len() == 2),
+            kprobes: std::path::Path::new("/sys/bus/event_source/devices/kprobe/type").exists(),
             uprobe_multi: has_enumerator("bpf_attach_type", "BPF_TRACE_UPROBE_MULTI"),
         })
     }

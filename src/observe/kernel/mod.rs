@@ -27,7 +27,7 @@ pub use self::{
     kernel_log::KernelLog,
     oom_log::{LoggedKill, OomLog},
     polling::Polling,
-    tracer::Tracer,
+    tracer::{MappingHook, Tracer},
 };
 use crate::{domain::records::Pid, observe::process::Handle};
 

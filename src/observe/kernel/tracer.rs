@@ -9,8 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use clap::ValueEnum;
 use libbpf_rs::{
-    ErrorKind, Iter, PrintLevel, RingBuffer, RingBufferBuilder,
+    ErrorKind, Iter, Link, PrintLevel, RingBuffer, RingBufferBuilder,
     skel::{OpenSkel, Skel, SkelBuilder},
 };
 use tokio::io::{Interest, unix::AsyncFd};
@@ -45,7 +46,23 @@ pub(super) fn explain(error: libbpf_rs::Error) -> anyhow::Error {
     anyhow!("the kernel refused to load BPF ({error}): {needs}--verbose shows its reason")
 }
 
+/// How mapping calls are seen, the cheapest first.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum MappingHook {
+    MmapLock,
+    Fentry,
+    Kprobes,
+    SysEnter,
+}
+
+/// For measuring, this variable names the cheapest hook that may be used.
+const FIRST_HOOK: &str = "PGMEMTRACE_MAPPING_HOOK";
+const PROBED_CALLS: [&str; 5] = ["brk", "mmap", "munmap", "mremap", "exit_group"];
+
 pub struct Tracer {
+    pub mapping_hook: MappingHook,
+    _kprobes: Vec<Link>,
     ring: RingBuffer<'static>,
     received: Rc<RefCell<Vec<KernelEvent>>>,
     skeleton: TracerSkel<'static>,
@@ -56,19 +73,45 @@ impl Tracer {
     pub fn load() -> Result<Self> {
         let features = Features::detect()?;
         log::debug!("loading the hooks, for a kernel with {features:?}");
-        Self::load_with(features).map_err(explain)
+        let first =
+            std::env::var(FIRST_HOOK).ok().map(|name| MappingHook::from_str(&name, false)).transpose();
+        let first = first.map_err(|error| anyhow!("{FIRST_HOOK}: {error}"))?.unwrap_or(MappingHook::MmapLock);
+        if first == MappingHook::MmapLock && features.cheap_mmap_lock {
+            return Self::load_with(features, MappingHook::MmapLock).map_err(explain);
+        }
+        // Lockdown, or a lack of rights, shows only in trying.
+        for hook in [MappingHook::Fentry, MappingHook::Kprobes].into_iter().filter(|hook| *hook >= first) {
+            match Self::load_with(features, hook) {
+                Ok(tracer) => return Ok(tracer),
+                Err(error) => log::debug!("the kernel refused {hook:?}: {error:#}"),
+            }
+        }
+        Self::load_with(features, MappingHook::SysEnter).map_err(explain)
     }
 
-    fn load_with(features: Features) -> libbpf_rs::Result<Self> {
+    fn load_with(features: Features, mapping_hook: MappingHook) -> libbpf_rs::Result<Self> {
         let mut open = TracerSkelBuilder::default().open(Box::leak(Box::new(MaybeUninit::uninit())))?;
         let constants = open.maps.rodata_data.as_deref_mut().expect("the object has constants");
         constants.page_shift = PAGE_SIZE.trailing_zeros();
         constants.possible_cpus = libbpf_rs::num_possible_cpus()? as u32;
         constants.has_task_pt_regs = features.task_pt_regs;
         constants.victim_is_task = features.victim_is_task;
-        open.progs.on_mmap_lock.set_autoload(features.cheap_mmap_lock);
-        open.progs.on_syscall.set_autoload(!features.cheap_mmap_lock);
+        open.progs.on_mmap_lock.set_autoload(mapping_hook == MappingHook::MmapLock);
+        open.progs.on_syscall_entry.set_autoload(mapping_hook == MappingHook::Kprobes);
+        open.progs.on_syscall.set_autoload(mapping_hook == MappingHook::SysEnter);
+        let entries = open
+            .open_object_mut()
+            .progs_mut()
+            .filter(|program| program.section().as_encoded_bytes().starts_with(b"fentry/"));
+        entries.for_each(|mut program| program.set_autoload(mapping_hook == MappingHook::Fentry));
         let mut skeleton = open.load()?;
+        // The older way to set a kprobe, which libbpf would fall back on, leaves it behind after a kill.
+        if mapping_hook == MappingHook::Kprobes && !features.kprobes {
+            return Err(io::Error::from(io::ErrorKind::Unsupported).into());
+        }
+        let calls = PROBED_CALLS.iter().filter(|_| mapping_hook == MappingHook::Kprobes);
+        let kprobes = calls.map(|call| skeleton.progs.on_syscall_entry.attach_ksyscall(false, call));
+        let _kprobes = kprobes.collect::<Result<_, _>>()?;
         skeleton.attach()?;
 
         let received = Rc::new(RefCell::new(Vec::new()));
@@ -78,7 +121,7 @@ impl Tracer {
             sink.borrow_mut().extend(KernelEvent::parse(bytes));
             0
         })?;
-        Ok(Self { ring: ring.build()?, received, skeleton, sampled: Vec::new() })
+        Ok(Self { mapping_hook, _kprobes, ring: ring.build()?, received, skeleton, sampled: Vec::new() })
     }
 
     fn globals(&mut self) -> &mut bpf::bss {

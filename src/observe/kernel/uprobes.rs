@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     domain::records::Pid,
-    observe::process::{Image, PAGE_SIZE, proc_path},
+    observe::process::{Image, Maps, PAGE_SIZE, proc_path},
 };
 
 #[allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
@@ -51,8 +51,10 @@ pub struct Uprobes {
 ///
 /// A batch holds whole buckets, so it is often short. libbpf-rs takes a short one for the last.
 #[allow(unsafe_code)]
-fn entries<K: Plain, V: Plain>(map: &Map) -> Result<Vec<(K, V)>> {
+fn entries<K: Plain, V: Plain>(map: &Map, remove: bool) -> Result<Vec<(K, V)>> {
     const BATCH: u32 = 1024;
+    let read_batch =
+        if remove { libbpf_sys::bpf_map_lookup_and_delete_batch } else { libbpf_sys::bpf_map_lookup_batch };
     let (key_size, value_size) = (map.key_size() as usize, map.value_size() as usize);
     let (mut keys, mut values) =
         (vec![0u8; BATCH as usize * key_size], vec![0u8; BATCH as usize * value_size]);
@@ -61,7 +63,7 @@ fn entries<K: Plain, V: Plain>(map: &Map) -> Result<Vec<(K, V)>> {
         let (mut bucket, mut count) = (next_bucket, BATCH);
         // SAFETY: a hash map's place is one u32, and both buffers have room for `count` entries.
         let status = unsafe {
-            libbpf_sys::bpf_map_lookup_batch(
+            read_batch(
                 map.as_fd().as_raw_fd(),
                 (&raw mut bucket).cast(),
                 (&raw mut next_bucket).cast(),
@@ -136,6 +138,15 @@ impl Uprobes {
         Ok(())
     }
 
+    /// Tells the probes where code is, so that they know a return address on the stack by it.
+    pub fn mark_code(&mut self, maps: &Maps) {
+        let slots = &mut self.globals().code_pages;
+        let pages = maps.code().flat_map(|code| code.range.start >> 12..code.range.end >> 12);
+        for page in pages.take(4 * slots.len()) {
+            slots[page as usize % slots.len()] = (page >> 16) as u32 + 1;
+        }
+    }
+
     /// Probes `addresses` in the one process `pid`, until the links are dropped.
     pub fn attach(&self, pid: Pid, image: &Image, addresses: &[u64], at_return: bool) -> Result<Vec<Link>> {
         // Zero and negative numbers would mean this process, and every process.
@@ -168,18 +179,24 @@ impl Uprobes {
     }
 
     pub fn paths(&self) -> Result<Vec<(u64, types::call_path)>> {
-        entries(&self.skeleton.maps.paths)
+        entries(&self.skeleton.maps.paths, false)
     }
 
     pub fn contexts(&self) -> Result<Vec<(u64, types::context_calls)>> {
-        entries(&self.skeleton.maps.contexts)
+        entries(&self.skeleton.maps.contexts, false)
     }
 
-    pub fn blocks(&self) -> Result<Vec<(u64, types::heap_block)>> {
-        entries(&self.skeleton.maps.blocks)
+    pub fn blocks(&self, remove: bool) -> Result<Vec<types::heap_block>> {
+        Ok(entries::<u64, _>(&self.skeleton.maps.blocks, remove)?
+            .into_iter()
+            .map(|(_, block)| block)
+            .collect())
     }
 
     pub fn threads(&self) -> Result<Vec<types::thread>> {
-        Ok(entries::<u32, _>(&self.skeleton.maps.threads)?.into_iter().map(|(_, thread)| thread).collect())
+        Ok(entries::<u32, _>(&self.skeleton.maps.threads, false)?
+            .into_iter()
+            .map(|(_, thread)| thread)
+            .collect())
     }
 }

@@ -108,7 +108,10 @@ impl Deref for Section {
 
 impl Binary {
     pub fn open(handle: &Handle, budget: &ByteBudget) -> Result<Arc<Self>> {
-        let file = handle.open()?;
+        Self::of_file(handle.open()?, budget)
+    }
+
+    pub fn of_file(file: File, budget: &ByteBudget) -> Result<Arc<Self>> {
         let read = |offset, count: u16, each: usize| {
             Excerpt::read(&file, offset, u64::from(count) * each as u64, budget)
         };

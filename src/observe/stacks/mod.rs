@@ -1,5 +1,8 @@
 //! Turns registers and a copy of the stack into function names, without frame pointers or debug files.
 
+pub mod debug_files;
+pub mod lines;
+mod places;
 mod symbols;
 mod unwind;
 
@@ -45,6 +48,8 @@ pub struct Stack {
     /// The functions that have names, outermost first, and the shared libraries. Both lack the runtime's.
     pub functions: Vec<Text>,
     pub libraries: Vec<Text>,
+    /// The library of each frame, and the address in it, innermost first. The runtime's have none.
+    sites: Vec<Option<(Rc<Library>, u64)>>,
 }
 
 pub struct Stacks {
@@ -56,6 +61,7 @@ pub struct Stacks {
     /// A backend uses the postmaster's until it shows code that the postmaster lacks.
     spaces: FxHashMap<Pid, Space>,
     cache: CacheNative,
+    loads: u64,
 }
 
 impl Stacks {
@@ -67,7 +73,13 @@ impl Stacks {
             libraries: Default::default(),
             spaces: Default::default(),
             cache: CacheNative::new(),
+            loads: 0,
         }
+    }
+
+    /// How often a process's mappings have been read.
+    pub fn loads(&self) -> u64 {
+        self.loads
     }
 
     pub fn forget(&mut self, pid: Pid) {
@@ -114,6 +126,7 @@ impl Stacks {
         let found = !space.code.is_empty();
         if found {
             self.spaces.insert(pid, space);
+            self.loads += 1;
         }
         found
     }
@@ -173,7 +186,12 @@ impl Stacks {
         }
         let callers = addresses.iter().map_while(|address| space.code_at(*address));
         let caller = callers.map(|code| &code.library.name).find(|name| !is_runtime(name));
+        let site = |address: &u64| {
+            let code = space.code_at(*address).filter(|code| !is_runtime(&code.library.name))?;
+            Some((code.library.clone(), code.image.in_file(*address)))
+        };
         Stack {
+            sites: addresses.iter().map(site).collect(),
             frames,
             functions,
             libraries,

@@ -6,20 +6,65 @@ use itertools::Itertools;
 
 use super::{Column, Document, Table, Tone, bar};
 use crate::domain::{
-    records::{Level, Trace},
+    records::{Level, Trace, TracedStack},
     text::{counted, or_blank},
-    units::{quantity, size, span, sum},
+    units::{quantity, size, span, sum, totals_by_key},
 };
 
+/// So many stacks of a leak hunt are shown whole.
+const MOST_LEAKS: usize = 3;
+
 pub fn headline(trace: &Trace) -> String {
-    let level = if trace.level == Level::Malloc { "malloc" } else { "palloc" };
+    let subject = match trace.level {
+        Level::Malloc => "Every malloc call",
+        Level::Palloc => "Every palloc call",
+        Level::Leaks => "What was taken and kept",
+    };
     let who = match &trace.pids[..] {
         [pid] => format!("backend {pid}"),
         pids => counted(pids.len(), "backend"),
     };
     let covered = span(Duration::try_from_secs_f64(trace.covered_seconds).unwrap_or_default());
     let end = trace.ended.as_ref().map_or_else(|| "so far".to_owned(), |reason| format!("until {reason}"));
-    format!("Every {level} call in {who}, for {covered} from {}, {end}", trace.started.clock())
+    format!("{subject} in {who}, for {covered} from {}, {end}", trace.started.clock())
+}
+
+/// Innermost first, each with its line where that is known.
+fn frames(stack: &TracedStack) -> impl Iterator<Item = String> {
+    stack.frames.iter().enumerate().rev().map(|(at, function)| match stack.places.get(at) {
+        Some(place) if place.contains(':') => format!("{function} ({place})"),
+        _ => function.to_string(),
+    })
+}
+
+fn leaks(trace: &Trace) -> Document {
+    let mut document = Document::default();
+    let kept = trace.stacks.iter().filter(|stack| stack.outstanding_bytes > Some(0));
+    let by_line = kept.map(|stack| {
+        let line = stack.line.as_ref().or(stack.frames.last());
+        ((stack.ends_with_transaction, line, stack.context.as_ref()), stack.outstanding_bytes.unwrap_or(0))
+    });
+    let rows = totals_by_key(by_line).into_iter().sorted_by_key(|((is_passing, ..), _)| *is_passing);
+    let rows = rows.map(|((is_passing, line, context), bytes)| {
+        let place =
+            format!("{}{}", or_blank(context), if is_passing { ", until the transaction ends" } else { "" });
+        [size(bytes), or_blank(line), place]
+    });
+    let columns = [Column::figure("KEPT", 0), Column::text("LINE", 64, 0), Column::rest("CONTEXT")];
+    document.table("By line", Table::new(columns, rows).cut(15));
+    let lasting =
+        trace.stacks.iter().filter(|stack| stack.lasting_bytes() > 0).take(MOST_LEAKS).collect_vec();
+    if lasting.is_empty() && trace.ended.is_some() {
+        document.text(
+            Tone::Plain,
+            "Nothing was kept. A context takes up to 8 MB at a time, so trace for as long as that much takes to leak.",
+        );
+    }
+    for stack in lasting {
+        document.heading(format!("{} by this stack, innermost first", size(stack.lasting_bytes())));
+        document.text(Tone::Code, frames(stack).join(" < "));
+    }
+    document
 }
 
 pub fn document(trace: &Trace) -> Document {
@@ -30,9 +75,13 @@ pub fn document(trace: &Trace) -> Document {
     document.heading(headline(trace));
     document.facts([
         ("Asked for", Some(format!("{} ({}/s)", size(trace.bytes), size(per_second(trace.bytes) as u64)))),
-        ("Outstanding", if trace.level == Level::Malloc { outstanding.map(size) } else { None }),
+        ("Outstanding", if trace.level == Level::Palloc { None } else { outstanding.map(size) }),
     ]);
     trace.notes.iter().for_each(|note| document.text(Tone::Faint, format!("{note}.")));
+    if trace.level == Level::Leaks {
+        document.append(leaks(trace));
+        return document;
+    }
 
     let calls =
         trace.calls.iter().filter(|(_, calls)| **calls > 0).sorted_by_key(|(_, calls)| Reverse(**calls));
@@ -73,7 +122,7 @@ pub fn document(trace: &Trace) -> Document {
             or_blank(oldest.map(span)),
             size(stack.bytes),
             stack.calls.to_string(),
-            stack.frames.iter().rev().join(" < "),
+            frames(stack).join(" < "),
         ]
     });
     let columns = [

@@ -9,7 +9,7 @@ const KEYS: [(&str, &str); 15] = [
     ("/", "Filter by any text: user, database, application, state, statement, pid"),
     ("s S r", "Sort by the next column; by the previous; in reverse"),
     ("g", "Group by user, database, application or kind"),
-    ("a A", "Trace the selected backend's malloc calls, or its palloc calls, for 10 s"),
+    ("a A L", "For 10 s, trace the selected backend's malloc calls; palloc calls; leaks"),
     ("x", "Cancel the selected backend's statement, or terminate it if it is idle"),
     ("m ←→", "In Stacks: change what is shown; move sideways"),
     ("Space", "Pause the live screen and return to it; in a replay, play and pause"),

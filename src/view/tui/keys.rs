@@ -54,6 +54,7 @@ impl Screen {
             KeyCode::Char('w') => return Some(Action::Save),
             KeyCode::Char('a') => return self.require_backend().map(|pid| Action::Trace(Level::Malloc, pid)),
             KeyCode::Char('A') => return self.require_backend().map(|pid| Action::Trace(Level::Palloc, pid)),
+            KeyCode::Char('L') => return self.require_backend().map(|pid| Action::Trace(Level::Leaks, pid)),
             KeyCode::Char('x') => return self.require_backend().map(Action::AskToStop),
             KeyCode::Char('b') => self.prompt = Some((Question::Time, String::new())),
             KeyCode::Char('/') => self.prompt = Some((Question::Filter, self.arrangement.filter.clone())),

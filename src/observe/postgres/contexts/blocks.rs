@@ -14,7 +14,7 @@ pub const LARGEST_COMMON_HEADER: u64 = 192;
 /// Enough of what follows it to cover each type's own fields.
 const OWN_FIELDS: u64 = 104;
 /// Enough to cover the header of any type's block.
-const BLOCK_HEADER: usize = 56;
+pub const BLOCK_HEADER: usize = 56;
 /// A first block that starts within this distance of its context is one allocation with it.
 const LARGEST_CONTEXT: u64 = 512;
 const MOST_LISTED_BLOCKS: usize = 4096;
@@ -50,7 +50,11 @@ impl Header {
         self.bytes.word(offset)
     }
 
-    fn tag(&self) -> u64 {
+    pub fn own_fields(&self, offsets: &Offsets) -> &[u8] {
+        &self.bytes[offsets.context_size as usize..]
+    }
+
+    pub fn tag(&self) -> u64 {
         self.bytes.int(0).into()
     }
 
@@ -150,30 +154,10 @@ impl<M: Memory, F: FnMut(Range<u64>)> BlockReader<'_, M, F> {
             Fault::unless(block != newest, "an AllocSet's blocks form no cycle")?;
         }
         Fault::unless(has_first_block, "an AllocSet has its first block")?;
-        match self.free_chunks() {
+        match free_chunks(self.memory, offsets, self.own_fields, self.total, |_| {}) {
             Err(Fault::Torn(_)) => Ok(None),
             chunks => Ok(Some(free + chunks?)),
         }
-    }
-
-    fn free_chunks(&mut self) -> Result<u64, Fault> {
-        let (offsets, mut free) = (self.offsets, 0);
-        for list in 0..FREE_LISTS {
-            let size = SMALLEST_CHUNK << list;
-            let mut chunk = self.own_fields.word(offsets.set_free_lists + 8 * list);
-            while chunk != 0 {
-                let [header, next] = self.memory.words(chunk)?;
-                // Until 15 a chunk's header held its size; since 16, its list's number.
-                let belongs = match offsets.chunk_list_bit {
-                    ABSENT => header == size,
-                    bit => header >> bit & CHUNK_LIST_MASK == list,
-                };
-                free += size + offsets.chunk_header_size;
-                Fault::unless(belongs && free <= self.total, "a free chunk is of its list's size")?;
-                chunk = next;
-            }
-        }
-        Ok(free)
     }
 
     fn generation(&mut self) -> Result<u64, Fault> {
@@ -234,6 +218,34 @@ impl<M: Memory, F: FnMut(Range<u64>)> BlockReader<'_, M, F> {
     }
 }
 
+/// Passes on each chunk in an AllocSet's free lists, and returns their bytes, which cannot be over `most_bytes`.
+pub(super) fn free_chunks(
+    memory: &mut impl Memory,
+    offsets: &Offsets,
+    own_fields: &[u8],
+    most_bytes: u64,
+    mut on_chunk: impl FnMut(Range<u64>),
+) -> Result<u64, Fault> {
+    let mut free = 0;
+    for list in 0..FREE_LISTS {
+        let size = SMALLEST_CHUNK << list;
+        let mut chunk = own_fields.word(offsets.set_free_lists + 8 * list);
+        while chunk != 0 {
+            let [header, next] = memory.words(chunk)?;
+            // Until 15 a chunk's header held its size; since 16, its list's number.
+            let belongs = match offsets.chunk_list_bit {
+                ABSENT => header == size,
+                bit => header >> bit & CHUNK_LIST_MASK == list,
+            };
+            free += size + offsets.chunk_header_size;
+            Fault::unless(belongs && free <= most_bytes, "a free chunk is of its list's size")?;
+            on_chunk(chunk..chunk + size + offsets.chunk_header_size);
+            chunk = next;
+        }
+    }
+    Ok(free)
+}
+
 /// Measures one context, and passes each of its blocks to `on_block`.
 pub fn measure(
     memory: &mut impl Memory,
@@ -246,7 +258,7 @@ pub fn measure(
         memory,
         offsets,
         context: header.address,
-        own_fields: &header.bytes[offsets.context_size as usize..],
+        own_fields: header.own_fields(offsets),
         most_bytes: 2 * (count + LARGEST_CONTEXT),
         tolerance: if tag == offsets.tag_alloc_set { 0 } else { 2 * LARGEST_CONTEXT },
         total: 0,

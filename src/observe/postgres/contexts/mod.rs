@@ -4,6 +4,7 @@ mod blocks;
 mod calibrate;
 mod census;
 mod idents;
+mod owners;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -16,6 +17,7 @@ pub use self::{
     blocks::filled_blocks,
     calibrate::calibrate,
     census::{Census, Counted},
+    owners::Owners,
 };
 use self::{
     blocks::{Header, measure},
