@@ -298,14 +298,14 @@ static __always_inline struct thread *this_thread()
 }
 
 /* glibc has the size of a block's chunk in the word before it, above three bits of flags. */
-static __always_inline void note_result(void *registers, struct thread *thread, __u64 pc, __u64 sp, __u64 address)
+static __always_inline void note_result(void *registers, struct thread *thread, __u64 pc, __u64 frame, __u64 address)
 {
 	__u64 chunk = user_word(address - 8) & ~7ULL;
 	if (!chunk)
 		return;
 	thread->bytes = chunk - 8;
-	read_stack_top(thread, sp);
-	thread->path = count_path(registers, thread, pc, sp, 0, thread->bytes);
+	read_stack_top(thread, frame);
+	thread->path = count_path(registers, thread, pc, frame, thread->words[0], thread->bytes);
 	count_size(thread, thread->bytes);
 	remember_block(thread, address);
 }
@@ -329,7 +329,7 @@ int on_call(void *registers)
 		return 0;
 	if (hunts_leaks && site->action == ACTION_RESULT) {
 		thread->calls[site->number % MOST_SITES]++;
-		note_result(registers, thread, pc, sp, pointer);
+		note_result(registers, thread, pc, sp + site->return_offset, pointer);
 		return 0;
 	}
 	__u64 caller = 0;

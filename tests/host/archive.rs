@@ -101,7 +101,16 @@ fn thinning_keeps_the_totals() {
         assert!(left_out.number(kind) > 0, "{left_out}");
         assert_eq!(compared.list(kind).len() as u64 + left_out.number(kind), before.list(kind).len() as u64);
     }
-    assert_eq!(compared["statement_groups"], before["statement_groups"]);
+    // A thinned minute has one time for all its runs.
+    let groups = |report: &Value| {
+        let mut groups = report.list("statement_groups").to_vec();
+        for group in &mut groups {
+            group["over_time"] =
+                group.list("over_time").iter().map(|step| step.number("runs")).sum::<u64>().into();
+        }
+        groups
+    };
+    assert_eq!(groups(&compared), groups(&before));
     let grown = |path: &Path| {
         let folded = run(pgmemtrace(["export", "--format", "folded"]).arg(path));
         folded.lines().map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum::<u64>()

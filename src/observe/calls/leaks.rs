@@ -129,7 +129,9 @@ impl Hunt {
             }
             let heap = memory.maps().ok().and_then(|maps| maps.iter().find(|mapping| mapping.is_heap()));
             let heap_start = heap.map_or(0, |heap| heap.range.start);
-            let mut owners = Owners::new(&inspector.server.layout.offsets, &inspector.server);
+            let server = &inspector.server;
+            let root = server.pointer(&mut memory, "TopMemoryContext").unwrap_or(0);
+            let mut owners = Owners::new(&mut memory, &server.layout.offsets, server, root);
             for block in self
                 .blocks
                 .range((pid, 0)..=(pid, u64::MAX))

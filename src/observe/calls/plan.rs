@@ -131,14 +131,14 @@ impl Probe {
     /// The probes of glibc's `malloc` that see its result, if every way through it can have one.
     fn at_results(image: &Image, extent: &Range<u64>) -> Option<Vec<Self>> {
         let code = image.binary.bytes_at(extent).filter(|_| cfg!(target_arch = "x86_64"))?;
-        let probe = |offset| Self {
+        let probe = |(offset, return_offset)| Self {
             function: function("malloc", Action::ACTION_RESULT, Owner::OWNER_NONE, None, Some(0)),
             address: image.loaded(extent.start + offset),
             placement: Placement {
                 offset,
                 emulated: true,
                 arguments: [Some(results::REGISTER), None, None],
-                return_offset: 0,
+                return_offset,
             },
             returns: false,
             by_caller: false,

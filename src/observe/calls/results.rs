@@ -20,6 +20,8 @@ struct Step {
     /// The offsets of what may run next.
     next: Vec<u64>,
     writes_result: bool,
+    /// How far the return address is above the stack pointer, before it runs.
+    depth: i64,
 }
 
 impl Step {
@@ -35,8 +37,8 @@ fn decode(code: &[u8]) -> Option<FxHashMap<u64, Step>> {
         Some(Decoder::with_ip(64, code.get(offset as usize..)?, offset, DecoderOptions::NONE).decode())
     };
     let (mut steps, mut waiting, mut factory) =
-        (FxHashMap::default(), vec![0], InstructionInfoFactory::new());
-    while let Some(offset) = waiting.pop() {
+        (FxHashMap::default(), vec![(0, 0)], InstructionInfoFactory::new());
+    while let Some((offset, depth)) = waiting.pop() {
         if steps.contains_key(&offset) {
             continue;
         }
@@ -58,8 +60,15 @@ fn decode(code: &[u8]) -> Option<FxHashMap<u64, Step>> {
             used.register().full_register() == Register::RAX
                 && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
         });
-        waiting.extend(&next);
-        steps.insert(offset, Step { instruction, next, writes_result: is_call || writes_register });
+        let growth = match (instruction.mnemonic(), instruction.op0_register(), instruction.try_immediate(1))
+        {
+            (Mnemonic::Sub, Register::RSP, Ok(bytes)) => i64::from(bytes as i32),
+            (Mnemonic::Add, Register::RSP, Ok(bytes)) => -i64::from(bytes as i32),
+            _ if is_call => 0,
+            _ => -i64::from(instruction.stack_pointer_increment()),
+        };
+        waiting.extend(next.iter().map(|next| (*next, depth + growth)));
+        steps.insert(offset, Step { instruction, next, depth, writes_result: is_call || writes_register });
     }
     // A probe within an instruction would corrupt it.
     let overlaps = |step: &Step| {
@@ -86,7 +95,8 @@ fn leading_to(steps: &FxHashMap<u64, Step>, ends: impl Fn(&Step) -> bool) -> BTr
 pub const REGISTER: u8 = 10;
 
 /// The offsets of emulated branches, of which every call that returns a block passes one with that block in `rax`.
-pub fn find(code: &[u8]) -> Option<BTreeSet<u64>> {
+/// Each comes with the distance from the stack pointer to the return address.
+pub fn find(code: &[u8]) -> Option<BTreeSet<(u64, u16)>> {
     let steps = decode(code.get(..LONGEST_FUNCTION).unwrap_or(code))?;
     let returning = leading_to(&steps, |step| step.instruction.flow_control() == FlowControl::Return);
     let unsettled =
@@ -96,11 +106,12 @@ pub fn find(code: &[u8]) -> Option<BTreeSet<u64>> {
         let line = std::iter::successors(Some(&steps[offset]), |step| Some(&steps[step.next.first()?]));
         let branch =
             line.take(steps.len()).find(|step| step.instruction.flow_control() != FlowControl::Next)?;
-        is_emulated(&branch.instruction, code).then_some(branch.instruction.ip())
+        is_emulated(&branch.instruction, code)
+            .then_some((branch.instruction.ip(), u16::try_from(branch.depth).ok()?))
     };
     let last_changes = unsettled.iter().map(|offset| &steps[offset]).filter(|step| !step.zeroes_result());
     let places = last_changes.flat_map(|step| step.next.iter().filter(is_settled)).map(first_branch);
-    places.collect::<Option<BTreeSet<u64>>>().filter(|places| !places.is_empty())
+    places.collect::<Option<BTreeSet<_>>>().filter(|places| !places.is_empty())
 }
 
 #[cfg(test)]
@@ -116,7 +127,11 @@ mod tests {
             0x48, 0x85, 0xff, 0x74, 0x0a, 0x48, 0x8b, 0x07, 0xa8, 0x0f, 0x75, 0x06, 0x75, 0x00, 0xc3, 0x31,
             0xc0, 0xc3, 0xe8, 0, 1, 0, 0, 0x90,
         ];
-        assert_eq!(find(&code), Some([10].into()));
+        assert_eq!(find(&code), Some([(10, 0)].into()));
+        // push rbx; sub rsp,16; call; jne +0; add rsp,16; pop rbx; ret
+        let code =
+            [0x53, 0x48, 0x83, 0xec, 0x10, 0xe8, 0, 1, 0, 0, 0x75, 0x00, 0x48, 0x83, 0xc4, 0x10, 0x5b, 0xc3];
+        assert_eq!(find(&code), Some([(10, 24)].into()));
     }
 
     #[test]
@@ -134,7 +149,7 @@ mod tests {
 
         #[test]
         fn any_code_gives_only_branches(code in prop::collection::vec(prop::sample::select(&[0x75, 0xeb, 0, 1, 2, 0xfc, 0xc3, 0x58, 0x90, 0xe8][..]), 0..24)) {
-            prop_assert!(find(&code).into_iter().flatten().all(|at| [0x75, 0xeb].contains(&code[at as usize])));
+            prop_assert!(find(&code).into_iter().flatten().all(|(at, _)| [0x75, 0xeb].contains(&code[at as usize])));
         }
     }
 }

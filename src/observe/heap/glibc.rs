@@ -26,6 +26,7 @@ const CHUNK_LINKS: u64 = 16;
 const CHUNK_FLAGS: u64 = 7;
 const IS_MMAPPED: u64 = 2;
 const LARGEST_CACHED_CHUNK: u64 = 1040;
+const IMPOSSIBLE_ADDRESS: u64 = 1 << 48;
 const ALIGNMENT: u64 = 16;
 const SMALLEST_CHUNK: u64 = 32;
 /// The start of a free chunk, which malloc keeps using.
@@ -110,17 +111,15 @@ impl Glibc {
         if size.wrapping_sub(block.end - block.start) > most_rounding {
             return Ok(false);
         }
-        if size > LARGEST_CACHED_CHUNK || key == 0 {
-            return Ok(true);
+        // Until 2.33 the key is the cache's address, which for the main thread is the heap's first block. Since
+        // then it is random, and so unlike the pointer that a block may have there from its time in a bin.
+        if size > LARGEST_CACHED_CHUNK || key < IMPOSSIBLE_ADDRESS {
+            return Ok(key != heap_start + CHUNK_LINKS || size > LARGEST_CACHED_CHUNK);
         }
-        // Until 2.33 the key is the cache's address, which for the main thread is the heap's first block.
         let next = link ^ block.start >> MANGLING_SHIFT;
-        let is_alike = |[header, _, next_key]: [u64; 3]| (header & !CHUNK_FLAGS, next_key) == (size, key);
-        let is_cached = key == heap_start + CHUNK_LINKS
-            || next == 0
+        let is_cached = next == 0
             || next.is_multiple_of(ALIGNMENT)
-                && next.abs_diff(block.start) < block.start >> 4
-                && memory.words(next - CHUNK_SIZE).is_ok_and(is_alike);
+                && memory.word(next.wrapping_add(8)).is_ok_and(|next_key| next_key == key);
         Ok(!is_cached)
     }
 

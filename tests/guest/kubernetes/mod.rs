@@ -144,17 +144,10 @@ fn an_eviction_is_no_oom_kill_and_spares_a_pod_that_requests_its_limit() {
         chart.wait_for_log(pod, "PostgreSQL", 1);
         pod.cluster.hold(session, 200);
     }
-    // The kubelet evicts below 550 MB, and looks every ten seconds.
-    let ballast = Ballast::leaving(1400);
+    // The kubelet evicts below 1,000 MB. It takes the kernel's own memory, some 300 MB, to be available.
+    let ballast = Ballast::leaving(350);
     let is_stopping = || !evicted.cluster.client("pg_isready").arg("-q").status().unwrap().success();
-    wait_long("the eviction", || {
-        let available =
-            shell("awk '/^(MemFree|Inactive.file)/ { all += $2 } END { print all }' /proc/meminfo");
-        if available.trim().parse::<u64>().unwrap() > 300 * 1024 {
-            shell("head -c 32M /dev/zero >>/run/ballast/file");
-        }
-        is_stopping().then_some(())
-    });
+    wait_long("the eviction", || is_stopping().then_some(()));
     drop(ballast);
     wait_long("its reason", || (evicted.status()["reason"] == "Evicted").then_some(()));
     chart.wait_for_log(evicted, "Kubernetes killed the container", 1);
@@ -180,7 +173,9 @@ fn remedies_for_shared_memory_and_page_cache_hold() {
     assert!(session.attempt(JOIN).unwrap_err().contains("could not resize shared memory"));
     shell(&format!("for pass in 1 2 3; do cat {}/base/*/* >/dev/null; done", cramped.cluster.data.display()));
     let report = wait_long("the page cache", || {
-        Some(chart.report(&cramped.flag())).filter(|report| report.finding("working-set-cache").is_some())
+        Some(chart.report(&cramped.flag()))
+            .inspect(|report| println!("{}", report["cluster"]["working_set_cache_bytes"]))
+            .filter(|report| report.finding("working-set-cache").is_some())
     });
     assert!(
         report["findings"].to_string().contains("emptyDir with medium: Memory"),

@@ -12,7 +12,9 @@ pub fn kubectl(arguments: &str) -> String {
 
 /// Each look starts kubectl, which is costly here.
 pub fn wait_long<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let attempts = (0..100).map(|_| attempt().ok_or_else(|| pause(2000)));
+    let began = std::time::Instant::now();
+    let attempts =
+        (0..).take_while(|_| began.elapsed().as_secs() < 240).map(|_| attempt().ok_or_else(|| pause(2000)));
     attempts.flatten().next().unwrap_or_else(|| panic!("gave up waiting for {what}"))
 }
 

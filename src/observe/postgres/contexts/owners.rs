@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, ops::Range};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Constants,
-    blocks::{BLOCK_HEADER, Header, free_chunks},
+    blocks::{BLOCK_HEADER, Header, free_chunks, measure},
 };
 use crate::observe::{
     postgres::Offsets,
@@ -15,6 +15,7 @@ use crate::observe::{
 
 /// Whatever is under one of these is freed by the end of its transaction, unless it is a held cursor.
 const PASSING: [&[u8]; 3] = [b"TopPortalContext", b"MessageContext", b"TopTransactionContext"];
+const MOST_CONTEXTS: usize = 1 << 20;
 const MOST_ANCESTORS: usize = 1000;
 const MOST_FREE_BYTES: u64 = 1 << 28;
 /// malloc rounds a block up by less than this.
@@ -42,11 +43,34 @@ pub struct Owners<'a> {
     offsets: &'a Offsets,
     constants: &'a dyn Constants,
     known: FxHashMap<u64, Context>,
+    /// The context of each block that does not say whose it is, by the block's address.
+    silent_blocks: FxHashMap<u64, u64>,
 }
 
 impl<'a> Owners<'a> {
-    pub fn new(offsets: &'a Offsets, constants: &'a dyn Constants) -> Self {
-        Self { offsets, constants, known: FxHashMap::default() }
+    /// Goes through the tree under `root`, as far as that holds still.
+    pub fn new(
+        memory: &mut impl Memory,
+        offsets: &'a Offsets,
+        constants: &'a dyn Constants,
+        root: u64,
+    ) -> Self {
+        let (mut silent_blocks, mut waiting, mut seen) =
+            (FxHashMap::default(), vec![root], FxHashSet::default());
+        while let Some(address) =
+            waiting.pop().filter(|_| seen.len().max(silent_blocks.len()) < MOST_CONTEXTS)
+        {
+            let Some(Ok(header)) = seen.insert(address).then(|| Header::read(memory, offsets, address))
+            else {
+                continue;
+            };
+            waiting.extend([offsets.context_next, offsets.context_first_child].map(|link| header.word(link)));
+            if header.tag() != offsets.tag_alloc_set {
+                let _ =
+                    measure(memory, offsets, &header, |block| _ = silent_blocks.insert(block.start, address));
+            }
+        }
+        Self { offsets, constants, known: FxHashMap::default(), silent_blocks }
     }
 
     fn context(&mut self, memory: &mut impl Memory, address: u64) -> Option<&Context> {
@@ -91,9 +115,13 @@ impl<'a> Owners<'a> {
         }
         let fields: [u8; BLOCK_HEADER] = memory.bytes(block.start).ok()?;
         let (filled, end) = (fields.word(offsets.set_block_free), fields.word(offsets.set_block_end));
-        let is_later_block =
-            block.start < filled && filled <= end && block.end.wrapping_sub(end) < MOST_ROUNDING;
-        let context = self.context(memory, if is_later_block { fields.word(0) } else { block.start })?;
+        let listed = self.silent_blocks.get(&block.start).copied();
+        let is_later_block = listed.is_none()
+            && block.start < filled
+            && filled <= end
+            && block.end.wrapping_sub(end) < MOST_ROUNDING;
+        let context = self
+            .context(memory, if is_later_block { fields.word(0) } else { listed.unwrap_or(block.start) })?;
         let used_bytes = if context.is_deleted {
             0
         } else if is_later_block {
