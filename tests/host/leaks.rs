@@ -139,11 +139,9 @@ fn more_blocks_than_the_probes_table_holds_are_followed() {
     cluster.c_function("many", "", body);
     let mut session = cluster.session();
     let trace = trace_calls(session.pid, "leaks", || drop(session.sql("SELECT many()")));
-    assert_eq!(
-        (trace["stacks"][0].number("outstanding_bytes"), trace.list("notes").len()),
-        (100_000 * 24, 0),
-        "{trace:#}"
-    );
+    // malloc hands out the whole of a free chunk that is a little too large.
+    assert_near("the leak", trace["stacks"][0].number("outstanding_bytes"), 100_000 * 24, 500);
+    assert_eq!(trace["notes"], serde_json::json!([]));
     assert!(outstanding(&trace) < 100_000 * 24 + 200_000);
 }
 

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::observe::{
     postgres::Offsets,
-    process::{Fields, Memory},
+    process::{Fields, Memory, PAGE_SIZE},
 };
 
 /// Whatever is under one of these is freed by the end of its transaction, unless it is a held cursor.
@@ -18,13 +18,13 @@ const PASSING: [&[u8]; 3] = [b"TopPortalContext", b"MessageContext", b"TopTransa
 const MOST_CONTEXTS: usize = 1 << 20;
 const MOST_ANCESTORS: usize = 1000;
 const MOST_FREE_BYTES: u64 = 1 << 28;
-/// malloc rounds a block up by less than this.
-const MOST_ROUNDING: u64 = 1 << 16;
+/// How much glibc rounds a block up by, and from what size it may round to a page instead.
+const CHUNK_ROUNDING: u64 = 32;
+const LEAST_MAPPED: u64 = 128 << 10;
 const SMALLEST_BLOCK: u64 = 256;
 
 struct Context {
     name: u64,
-    is_deleted: bool,
     is_passing: bool,
     /// The size of each chunk in its free lists, by address.
     free: BTreeMap<u64, u64>,
@@ -43,6 +43,7 @@ pub struct Owners<'a> {
     offsets: &'a Offsets,
     constants: &'a dyn Constants,
     known: FxHashMap<u64, Context>,
+    in_tree: FxHashSet<u64>,
     /// The context of each block that does not say whose it is, by the block's address.
     silent_blocks: FxHashMap<u64, u64>,
 }
@@ -70,7 +71,7 @@ impl<'a> Owners<'a> {
                     measure(memory, offsets, &header, |block| _ = silent_blocks.insert(block.start, address));
             }
         }
-        Self { offsets, constants, known: FxHashMap::default(), silent_blocks }
+        Self { offsets, constants, known: FxHashMap::default(), in_tree: seen, silent_blocks }
     }
 
     fn context(&mut self, memory: &mut impl Memory, address: u64) -> Option<&Context> {
@@ -92,9 +93,6 @@ impl<'a> Owners<'a> {
                 );
             }
             let name = header.word(offsets.context_name);
-            let is_root = self.constants.constant(name) == Some(super::ROOT_NAME.as_bytes());
-            // A deleted AllocSet may be kept, with its first block, for the next one.
-            let is_deleted = header.word(offsets.context_parent) == 0 && !is_root;
             let ancestors = std::iter::successors(Some(header), |child| {
                 Header::read(memory, offsets, child.word(offsets.context_parent)).ok()
             });
@@ -102,40 +100,48 @@ impl<'a> Owners<'a> {
                 .take(MOST_ANCESTORS)
                 .filter_map(|header| self.constants.constant(header.word(offsets.context_name)));
             let is_passing = names.any(|name| PASSING.contains(&name));
-            self.known.insert(address, Context { name, is_deleted, is_passing, free });
+            self.known.insert(address, Context { name, is_passing, free });
         }
         self.known.get(&address)
     }
 
-    /// A block is an AllocSet's if it starts with a pointer to that, and any context's if it starts with the context.
+    /// The context of the AllocSet block whose header is at `header`, and how far it is filled, if it ends where `block` does.
+    /// Memory that was never written can look like a block that was once there, but hardly one of the same size.
+    fn set_block(&self, memory: &mut impl Memory, header: u64, block: &Range<u64>) -> Option<(u64, u64)> {
+        let fields: [u8; BLOCK_HEADER] = memory.bytes(header).ok().filter(|_| block.contains(&header))?;
+        let (filled, end) =
+            (fields.word(self.offsets.set_block_free), fields.word(self.offsets.set_block_end));
+        let most_rounding = if block.end - block.start < LEAST_MAPPED { CHUNK_ROUNDING } else { *PAGE_SIZE };
+        (header < filled && filled <= end && block.end.wrapping_sub(end) <= most_rounding)
+            .then_some((fields.word(0), filled))
+    }
+
     pub fn of(&mut self, memory: &mut impl Memory, block: Range<u64>) -> Option<Owned> {
-        let (offsets, size) = (self.offsets, block.end - block.start);
-        if size < SMALLEST_BLOCK {
-            return None;
-        }
-        let fields: [u8; BLOCK_HEADER] = memory.bytes(block.start).ok()?;
-        let (filled, end) = (fields.word(offsets.set_block_free), fields.word(offsets.set_block_end));
-        let listed = self.silent_blocks.get(&block.start).copied();
-        let is_later_block = listed.is_none()
-            && block.start < filled
-            && filled <= end
-            && block.end.wrapping_sub(end) < MOST_ROUNDING;
-        let context = self
-            .context(memory, if is_later_block { fields.word(0) } else { listed.unwrap_or(block.start) })?;
-        let used_bytes = if context.is_deleted {
-            0
-        } else if is_later_block {
-            (filled - block.start)
-                .saturating_sub(context.free.range(block.start..filled).map(|(_, bytes)| bytes).sum())
-        } else {
-            size
-        };
-        Some(Owned {
+        let (offsets, size) =
+            (self.offsets, Some(block.end - block.start).filter(|size| *size >= SMALLEST_BLOCK)?);
+        let whole = |context: &Context| Owned {
             name: context.name,
             is_passing: context.is_passing,
-            used_bytes,
-            has_first_chunk: !is_later_block
-                || !context.free.contains_key(&(block.start + offsets.set_block_size)),
-        })
+            used_bytes: size,
+            has_first_chunk: true,
+        };
+        // A context is at the start of its own first block.
+        let listed = self.silent_blocks.get(&block.start).or(self.in_tree.get(&block.start)).copied();
+        if let Some(context) = listed {
+            return self.context(memory, context).map(whole);
+        }
+        if let Some((context, filled)) = self.set_block(memory, block.start, &block) {
+            let context = self.context(memory, context)?;
+            let free = context.free.range(block.start..filled).map(|(_, bytes)| bytes).sum();
+            return Some(Owned {
+                used_bytes: (filled - block.start).saturating_sub(free),
+                has_first_chunk: !context.free.contains_key(&(block.start + offsets.set_block_size)),
+                ..whole(context)
+            });
+        }
+        // A deleted AllocSet may be kept, with its first block, for the next one.
+        let first_block = memory.word(block.start + offsets.context_size + offsets.set_blocks).ok()?;
+        self.set_block(memory, first_block, &block).filter(|(context, _)| *context == block.start)?;
+        self.context(memory, block.start).map(|context| Owned { used_bytes: 0, ..whole(context) })
     }
 }
