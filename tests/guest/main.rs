@@ -5,6 +5,7 @@ mod cases;
 mod clock;
 mod earlyoom;
 mod guard;
+mod hooks;
 mod kernel_log;
 mod kills;
 mod kubernetes;

@@ -1,5 +1,7 @@
 //! The cluster as a whole: page tables, shared buffers, pressure, and the room under its limit.
 
+use std::time::Duration;
+
 use std::cmp::Reverse;
 
 use itertools::Itertools;
@@ -210,7 +212,7 @@ fn near_limit(model: &Model, tense: Tense) -> Option<Finding> {
     let victim = model.next_victim()?;
     let left = model.time_to_limit();
     let when = left.map_or_else(String::new, |left| {
-        format!(", which at that rate of growth lasts about {}", span(left))
+        format!(", which at that rate of growth lasts about {}", span(left.max(Duration::from_secs(1))))
     });
     let has = tense.pick("has", "had");
     let in_use = format!(

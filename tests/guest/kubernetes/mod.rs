@@ -173,9 +173,7 @@ fn remedies_for_shared_memory_and_page_cache_hold() {
     assert!(session.attempt(JOIN).unwrap_err().contains("could not resize shared memory"));
     shell(&format!("for pass in 1 2 3; do cat {}/base/*/* >/dev/null; done", cramped.cluster.data.display()));
     let report = wait_long("the page cache", || {
-        Some(chart.report(&cramped.flag()))
-            .inspect(|report| println!("{}", report["cluster"]["working_set_cache_bytes"]))
-            .filter(|report| report.finding("working-set-cache").is_some())
+        Some(chart.report(&cramped.flag())).filter(|report| report.finding("working-set-cache").is_some())
     });
     assert!(
         report["findings"].to_string().contains("emptyDir with medium: Memory"),
