@@ -51,7 +51,7 @@ struct mm_struct___x86 {
 };
 #pragma clang attribute pop
 
-/* Registers. Only a probe's own may be loaded directly, as PROBED_REGISTER does. */
+/* Registers. Only a uprobe's own may be loaded directly, as PROBED_REGISTER does. */
 
 #if defined(__TARGET_ARCH_x86)
 #define REGISTER(regs, x86, arm64) BPF_CORE_READ((struct pt_regs___x86 *)(regs), x86)

@@ -164,12 +164,12 @@ static __always_inline void note_syscall(void *registers, long number)
 }
 
 /* The rest are for kernels that lack that tracepoint, or that build a cgroup's path each time it fires. */
-#define ON_ENTRY(call, number)                      \
-	SEC("fentry/" SYSCALL_PREFIX #call)         \
-	int BPF_PROG(enter_##call, void *registers) \
-	{                                           \
-		note_syscall(registers, number);    \
-		return 0;                           \
+#define ON_ENTRY(call, number)                          \
+	SEC("fentry/" SYSCALL_PREFIX #call)             \
+	int enter_##call(void *context)                 \
+	{                                               \
+		note_syscall(user_registers(), number); \
+		return 0;                               \
 	}
 ON_ENTRY(brk, NR_BRK)
 ON_ENTRY(mmap, NR_MMAP)
@@ -181,7 +181,7 @@ ON_ENTRY(exit_group, NR_EXIT_GROUP)
 SEC("kprobe")
 int on_syscall_entry(void *context)
 {
-	void *registers = (void *)PROBED_REGISTER(context, di, regs[0]);
+	void *registers = user_registers();
 	note_syscall(registers, SYSCALL_NUMBER(registers));
 	return 0;
 }

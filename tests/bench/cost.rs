@@ -20,6 +20,8 @@ const SORT: &str =
 /// The rows are in order already, so this does little but take memory and free it.
 const PRESORTED: &str =
     "SELECT count(*) FROM (SELECT filler FROM pgbench_accounts ORDER BY aid + 0 OFFSET 0) s";
+const PARALLEL: &str = "SET max_parallel_workers_per_gather = 8; SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0;
+    SET min_parallel_table_scan_size = 0; SELECT filler FROM pgbench_accounts ORDER BY hashint4(aid) OFFSET 100000";
 const MD5: &str = "SELECT count(md5(g::text)) FROM generate_series(1, 20000) g";
 
 /// Keeps this process, and those that it starts, on one CPU.
@@ -32,6 +34,13 @@ impl Pinned {
         sched_setaffinity(Pid::from_raw(0), &one).unwrap();
         Self(before)
     }
+
+    /// Takes in a process that is running already.
+    fn with(pid: u32) -> Self {
+        let pinned = Self::new();
+        sched_setaffinity(Pid::from_raw(pid as i32), &sched_getaffinity(Pid::from_raw(0)).unwrap()).unwrap();
+        pinned
+    }
 }
 
 impl Drop for Pinned {
@@ -41,12 +50,12 @@ impl Drop for Pinned {
 }
 
 /// On its own copies of libc and postgres: this bpftrace would probe every process that maps them.
-fn cluster(postgres: &Postgres, wrapper: &str) -> Cluster {
+fn cluster(postgres: &Postgres) -> Cluster {
     let cluster = Cluster::create(
         postgres,
         &["shared_buffers = 128MB", "work_mem = 64MB", "max_parallel_workers_per_gather = 0"],
     );
-    let cluster = cluster.wrapped(wrapper).on_own_binary("postgres").on_own_libc().started();
+    let cluster = cluster.on_own_binary("postgres").on_own_libc().started();
     run(cluster.client("pgbench").args(["-iq"]));
     cluster
 }
@@ -115,46 +124,82 @@ impl Client {
     }
 }
 
-/// The time that `script` takes, over the time that it takes the yardstick, in slices that alternate.
+/// Work that makes no system call and takes no page fault, so that no hook can slow it. A shared machine's speed
+/// drifts by more than is to be measured, and this shows how.
+struct Yardstick(Vec<u32>);
+
+impl Yardstick {
+    fn add_runs(&mut self, seconds: f64, runs: &mut Runs) {
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_secs_f64(seconds) {
+            (0u32..).zip(&mut self.0).for_each(|(at, item)| *item = at.wrapping_mul(2_654_435_761));
+            std::hint::black_box(&mut self.0).sort_unstable();
+            runs.count += 1;
+        }
+        runs.microseconds += began.elapsed().as_secs_f64() * 1e6;
+    }
+}
+
+/// The time that `script` takes, over the time that the yardstick takes, in slices that alternate.
 /// All of the tracer's CPU time counts against the former.
-fn relative_time([client, yardstick]: &mut [Client; 2], script: &str, tracer: Option<u32>) -> f64 {
+fn relative_time(client: &mut Client, script: &str, tracer: Option<u32>, shares_cpu: bool) -> f64 {
     let tracers_time = || tracer.map_or(0.0, cpu_time) * 1e3;
-    let (mut measured, mut reference) = (Runs::default(), Runs::default());
-    for _ in 0..20 {
-        client.add_runs(script, 0.05, &mut measured);
+    let (mut measured, mut reference, mut yardstick) =
+        (Runs::default(), Runs::default(), Yardstick(vec![1; 50_000]));
+    for _ in 0..40 {
+        client.add_runs(script, 0.025, &mut measured);
         let before = tracers_time();
-        yardstick.add_runs(script, 0.05, &mut reference);
+        yardstick.add_runs(0.025, &mut reference);
         let intruded = tracers_time() - before;
         measured.microseconds += intruded;
-        reference.microseconds -= intruded;
+        reference.microseconds -= if shares_cpu { intruded } else { 0.0 };
     }
     measured.each() / reference.each()
 }
 
+/// Records with the mapping hook of this name, or the next that the kernel allows.
+fn record_through(cluster: &Cluster, hook: &str) -> Recorder {
+    let path = cluster.path("cost.jsonl.zst");
+    let _ = fs::remove_file(&path);
+    Recorder::start(cluster.tool(&["record", "-o"]).arg(&path).env("PGMEMTRACE_MAPPING_HOOK", hook), &path)
+}
+
+/// The mapping hooks that this kernel allows, the cheapest first.
+fn mapping_hooks(cluster: &Cluster) -> Vec<&'static str> {
+    let is_allowed = |hook: &&str| {
+        run(cluster.tool(&["doctor"]).env("PGMEMTRACE_MAPPING_HOOK", hook))
+            .contains(&format!("seen through {hook}"))
+    };
+    ["mmap_lock", "fentry", "kprobes", "sys_enter"].into_iter().filter(is_allowed).collect()
+}
+
 pub fn default_mode() {
-    let _pinned = Pinned::new();
-    // A shared machine's speed drifts by more than is to be measured, and a second cluster shows how. It is
-    // not traced and never gives memory back, so it takes no page faults and meets none of the hooks.
-    let keeps_memory = r#"MALLOC_TRIM_THRESHOLD_=1000000000 MALLOC_MMAP_MAX_=0 exec "$@""#;
-    let [traced, yardstick] =
-        [r#"exec "$@""#, keeps_memory].map(|wrapper| cluster(&Postgres::usual(), wrapper));
-    for (name, script) in
-        [("point selects", POINT_SELECT), ("fault-heavy sort", SORT), ("the same, presorted", PRESORTED)]
+    let cluster = cluster(&Postgres::usual());
+    let hooks = mapping_hooks(&cluster);
+    let selects = hooks.iter().map(|hook| ("point selects", POINT_SELECT, *hook, 21));
+    let sorts =
+        [("fault-heavy sort", SORT), ("the same, presorted", PRESORTED), ("a sort on every core", PARALLEL)];
+    for (name, script, hook, pairs) in selects.chain(sorts.map(|(name, script)| (name, script, hooks[0], 13)))
     {
-        // The same backends for all rounds: each new one has a speed of its own.
-        let mut clients = [&traced, &yardstick].map(Client::connect);
+        // The same backend for all rounds: each new one has a speed of its own.
+        let mut client = Client::connect(&cluster);
+        let pinned = (script != PARALLEL).then(|| Pinned::with(client.pid));
         let mut round = |is_traced: bool| {
-            let recorder = is_traced.then(|| traced.record(&[]));
-            clients[1].repeat(script, 0.1);
+            let recorder = is_traced.then(|| record_through(&cluster, hook));
             // Long enough to spend what a backend has saved up for samples.
-            clients[0].repeat(script, if script == POINT_SELECT { 0.3 } else { 3.0 });
-            relative_time(&mut clients, script, recorder.as_ref().map(|recorder| recorder.running.pid()))
+            client.repeat(script, if script == POINT_SELECT { 0.3 } else { 3.0 });
+            relative_time(
+                &mut client,
+                script,
+                recorder.as_ref().map(|recorder| recorder.running.pid()),
+                pinned.is_some(),
+            )
         };
-        let ratios = Spread::of((0..if script == SORT { 31 } else { 9 }).map(|pair| match pair % 2 {
+        let ratios = Spread::of((0..pairs).map(|pair| match pair % 2 {
             0 => round(true) / round(false),
             _ => 1.0 / round(false) * round(true),
         }));
-        println!("{name}: {ratios:.3} times the untraced time");
+        println!("{name}, through {hook}: {ratios:.3} times the untraced time");
     }
 }
 
@@ -163,7 +208,7 @@ fn bpftrace(cluster: &Cluster, level: &str) -> Guard {
     let (libc, postgres) = (cluster.path("lib/libc.so.6"), &cluster.binary);
     let (libc, postgres) = (libc.display(), postgres.display());
     let program = match level {
-        "malloc" => format!(
+        "malloc" | "leaks" => format!(
             "uprobe:{libc}:malloc {{ @size[tid] = arg0; }} uprobe:{libc}:calloc {{ @size[tid] = arg0 * arg1; }}
              uprobe:{libc}:realloc {{ @size[tid] = arg1; delete(@live[arg0]); }}
              uretprobe:{libc}:malloc, uretprobe:{libc}:calloc, uretprobe:{libc}:realloc
@@ -198,8 +243,10 @@ fn bpftrace(cluster: &Cluster, level: &str) -> Guard {
 pub fn call_tracing() {
     let _pinned = Pinned::new();
     for (postgres, is_usual) in Postgres::usual_and_newest().iter().zip([true, false]) {
-        let cluster = cluster(postgres, r#"exec "$@""#);
+        let cluster = cluster(postgres);
         let cases = [
+            ("leaks", "point selects", POINT_SELECT),
+            ("leaks", "md5", MD5),
             ("malloc", "point selects", POINT_SELECT),
             ("malloc", "md5", MD5),
             ("palloc", "point selects", POINT_SELECT),
@@ -258,18 +305,19 @@ pub fn bystanders() {
             })
         }) * 25.0
     };
-    for (name, nanoseconds) in
-        [("system call", &system_call as &dyn Fn() -> f64), ("page fault", &page_fault)]
+    let hooks = mapping_hooks(&cluster);
+    let calls = hooks.iter().map(|hook| ("system call", &system_call as &dyn Fn() -> f64, *hook));
+    for (name, nanoseconds, hook) in calls.chain([("page fault", &page_fault as &dyn Fn() -> f64, hooks[0])])
     {
         let traced = || {
-            let _recorder = cluster.record(&[]);
+            let _recorder = record_through(&cluster, hook);
             nanoseconds()
         };
-        let (without, with): (Vec<f64>, Vec<f64>) = (0..9).map(|_| (nanoseconds(), traced())).unzip();
+        let pairs = Vec::from_iter((0..15).map(|_| (nanoseconds(), traced())));
         println!(
-            "another program's {name}: {} ns, and {} while recording",
-            Spread::of(without),
-            Spread::of(with)
+            "another program's {name}, with {hook}: {} ns, and {:.3} times that while recording",
+            Spread::of(pairs.iter().map(|(without, _)| *without)),
+            Spread::of(pairs.iter().map(|(without, with)| with / without))
         );
     }
 

@@ -52,7 +52,7 @@ fn leaking_line(trace: &Value, size: u64) -> &str {
     line
 }
 
-fn assert_finds_both(cluster: &Cluster) {
+pub fn assert_finds_both(cluster: &Cluster) {
     // The library is first loaded while the backend is traced.
     let mut session = install(cluster, "leaky.so", "true");
     let trace = hunt(&mut session, "by_palloc", 1000);

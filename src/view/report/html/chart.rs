@@ -23,6 +23,8 @@ const COLOURS: [&str; 9] =
 const FURTHEST_LIMIT: u64 = 4;
 /// Incidents within this share of the width have one label.
 const CROWDED: f64 = 0.09;
+/// A label that has another within this share has room only for its number.
+const NEIGHBOURLY: f64 = 0.14;
 /// The seconds between the labels of the time axis are one of these.
 const ROUND_SECONDS: [u64; 19] =
     [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14_400, 21_600, 43_200, 86_400, 172_800];
@@ -100,7 +102,9 @@ impl Plot<'_> {
                 @let severity = crowd.iter().map(|(_, incident)| incident.finding.severity).max().unwrap_or_default();
                 a class={ "flag " (severity.name()) } href={ "#" (anchor(number)) } style={ "--at:" (percent(share(first))) }
                     title={ (first.finding.at) ": " (first.finding.summary) } {
-                    (number) @if last != number { "–" (last) } span { ": " (kind) }
+                    (number) @if last != number { "–" (last) }
+                    @let is_near = |other: &&Vec<(usize, &Incident)>| (share(other[0].1) - share(first)).abs() < NEIGHBOURLY;
+                    @if crowds.iter().filter(is_near).count() == 1 { span { ": " (kind) } }
                 }
             }
         }
