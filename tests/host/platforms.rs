@@ -108,3 +108,11 @@ fn on_musl_there_are_contexts_peaks_and_stacks_and_a_leak_is_noticed() {
     };
     assert!(bytes_under(";string_agg_transfn") > 30 * MB && bytes_under(";leak") > 8 * MB, "{stacks}");
 }
+
+#[test]
+#[ignore = "scripts/test --all runs it"]
+fn a_leak_is_traced_to_its_line_under_older_and_newer_glibc() {
+    for build in ["glibc-2.28", "glibc-2.39", "debian-18"] {
+        crate::leaks::assert_finds_both(&Cluster::start_with(&Postgres::fetched(build), &[]));
+    }
+}
