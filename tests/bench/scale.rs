@@ -48,6 +48,27 @@ pub fn views(terminal: &mut Terminal, findings: &str) {
     println!("each view, in ms after its key: {}", times.join(", "));
 }
 
+/// From a recording's first tick until backends with nine tenths of the private memory have been inspected.
+fn seconds_to_ledgers(recording: &Path) -> f64 {
+    let (mut uninspected, mut first) = (std::collections::BTreeMap::new(), None);
+    for line in shell(&format!("zstdcat {} || true", recording.display())).lines().skip(2) {
+        let tick: Value = serde_json::from_str(line).unwrap();
+        let (at, updates) =
+            (tick.text("at").parse::<jiff::Timestamp>().unwrap(), tick["backends"].as_array());
+        for update in updates.into_iter().flatten().filter(|_| first.is_none()) {
+            uninspected.insert(update.number("pid"), update["counters"]["anon"].as_u64().unwrap_or(0));
+        }
+        let (began, all) = *first.get_or_insert((at, uninspected.values().sum::<u64>()));
+        for update in updates.into_iter().flatten().filter(|update| update["ledger"].is_object()) {
+            uninspected.remove(&update.number("pid"));
+        }
+        if uninspected.values().sum::<u64>() <= all / 10 {
+            return at.duration_since(began).as_secs_f64();
+        }
+    }
+    f64::INFINITY
+}
+
 pub fn backends(count: u32) {
     let cluster = cluster(count, &[]);
     let _idle = cluster.idle_connections(count - 100, "SELECT count(*) FROM pgbench_branches");
@@ -67,6 +88,10 @@ pub fn backends(count: u32) {
         while !report(&recorder.path).list("backends").iter().all(is_inspected) {
             pause(5000);
         }
+        println!(
+            "{state}: nine tenths of the private memory had a ledger after {:.1} s",
+            seconds_to_ledgers(&recorder.path)
+        );
         let figures =
             || [cpu_time(recorder.running.pid()), cpu_time(top.0.id()), size(&recorder.path), size(&raw_log)];
         let periods: Vec<[f64; 4]> = (0..if count > 1000 { 2 } else { 3 })
@@ -154,7 +179,13 @@ pub fn large_backends() {
         "PERFORM count(*) FROM information_schema.columns; PERFORM pg_sleep(600)",
     ));
     cluster.wait_until_true("count(*) > 0 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
-    println!("snapshot with a heap of {} MB, in use: {:.0} ms", session.private() / MB, snapshot());
+    let rollup = || milliseconds(|| fs::read(format!("/proc/{}/smaps_rollup", session.pid)).unwrap());
+    let rollup = Spread::of((0..5).map(|_| rollup()));
+    println!(
+        "snapshot with a heap of {} MB, in use: {:.0} ms; its smaps_rollup: {rollup:.0} ms",
+        session.private() / MB,
+        snapshot()
+    );
     cluster.sql(&format!("SELECT pg_cancel_backend({})", session.pid));
     session.receive().unwrap_err();
     println!("snapshot with a heap of {} MB, retained: {:.0} ms", session.private() / MB, snapshot());

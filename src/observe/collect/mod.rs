@@ -331,6 +331,7 @@ impl Collector {
 
     /// One tick for which every process has been inspected, however long that takes.
     pub fn snapshot(&mut self) -> Result<Tick> {
+        self.schedule.use_more_cpus();
         self.collect(TickKind::Complete)
     }
 }

@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// What a process that has never been inspected is taken to cost.
-const USUAL_COST: Duration = Duration::from_micros(300);
+const USUAL_COST: Duration = Duration::from_millis(1);
 /// A process is left alone for this many times as long as its last inspection took.
 const REST: u32 = 20;
 /// Or for this many, once it has changed by an eighth.
@@ -40,6 +40,7 @@ const ABANDONED_COST: Duration = Duration::from_millis(200);
 const LARGE_NEWCOMER: u64 = 8 * MB;
 /// No inspection is started between ticks while this many are waiting.
 const MOST_HURRIED: usize = 4;
+const MOST_THREADS: usize = 4;
 const BETWEEN_TROUBLES: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,6 +87,8 @@ impl LastInspection {
 
 /// For the processes whose size has changed.
 const BUDGET_FOR_CHANGES: Budget = Budget::new(0.05, 0.5);
+/// For the first inspection of the processes that were there before the tracer. Until then, their memory is unexplained.
+const BUDGET_FOR_CATCHING_UP: Budget = Budget::new(0.75, 0.75);
 /// For those that have only run, which take turns.
 const BUDGET_FOR_TURNS: Budget = Budget::new(0.002, 0.05);
 
@@ -93,9 +96,21 @@ const BUDGET_FOR_TURNS: Budget = Budget::new(0.002, 0.05);
 enum InspectionPriority {
     /// Its size has changed: the largest change first.
     Changed(Reverse<u64>),
+    /// It was there before the tracer, and has not been inspected: the largest first.
+    Unseen(Reverse<u64>),
     /// It has run without changing size. A leak can still be filling retained memory. The longest waiting
     /// goes first.
     Ran(Option<Instant>),
+}
+
+impl InspectionPriority {
+    fn budget(self) -> usize {
+        match self {
+            Self::Changed(_) => 0,
+            Self::Unseen(_) => 1,
+            Self::Ran(_) => 2,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -127,8 +142,8 @@ pub struct Schedule {
     /// Outcomes that `next_outcome` has yet to return.
     pending: Vec<Outcome>,
     last_trouble: Option<Instant>,
-    for_changes: Budget,
-    for_turns: Budget,
+    /// By `InspectionPriority::budget`.
+    budgets: [Budget; 3],
     earned_until: Instant,
 }
 
@@ -136,8 +151,9 @@ pub struct Schedule {
 fn priority_of(process: &TrackedProcess, at_start: bool) -> Option<InspectionPriority> {
     let counters = &process.now.counters;
     let Some(last) = process.last_inspection else {
-        let matters = at_start || counters.private() > LARGE_NEWCOMER;
-        return Some(if matters {
+        return Some(if at_start {
+            InspectionPriority::Unseen(Reverse(counters.private()))
+        } else if counters.private() > LARGE_NEWCOMER {
             InspectionPriority::Changed(Reverse(counters.private()))
         } else {
             InspectionPriority::Ran(None)
@@ -164,17 +180,8 @@ impl Schedule {
             worker: Worker::new("inspector", Job::run),
             pending: Vec::new(),
             last_trouble: None,
-            for_changes: BUDGET_FOR_CHANGES,
-            for_turns: BUDGET_FOR_TURNS,
+            budgets: [BUDGET_FOR_CHANGES, BUDGET_FOR_CATCHING_UP, BUDGET_FOR_TURNS],
             earned_until: Instant::now(),
-        }
-    }
-
-    fn budget(&mut self, priority: InspectionPriority) -> &mut Budget {
-        if matches!(priority, InspectionPriority::Changed(_)) {
-            &mut self.for_changes
-        } else {
-            &mut self.for_turns
         }
     }
 
@@ -202,6 +209,12 @@ impl Schedule {
         self.worker.send(Job::Inspect { inspector: inspector.clone(), pid: *pid, known_other, priority });
     }
 
+    /// For a snapshot, where someone waits for every process to be inspected.
+    pub fn use_more_cpus(&mut self) {
+        self.worker
+            .use_threads(std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MOST_THREADS)));
+    }
+
     /// Starts a round, unless the last is still under way. With `everyone`, the budget is ignored.
     pub fn start_round<'a>(
         &mut self,
@@ -211,22 +224,18 @@ impl Schedule {
         everyone: bool,
     ) {
         let elapsed = std::mem::replace(&mut self.earned_until, Instant::now()).elapsed();
-        self.for_changes.earn(elapsed);
-        self.for_turns.earn(elapsed);
+        self.budgets.iter_mut().for_each(|budget| budget.earn(elapsed));
         if self.worker.outstanding() > 0 {
             return;
         }
         if !self.worker.blocked().any(|job| matches!(job, Job::TempFiles(_))) {
             self.worker.send(Job::TempFiles(postmaster));
         }
-        let (mut left_for_changes, mut left_for_turns) = (self.for_changes, self.for_turns);
+        let mut budgets = self.budgets;
         let waiting =
             processes.filter_map(|process| Some((priority_of(process, process.predates_us)?, process)));
         for (priority, process) in waiting.sorted_by_key(|(priority, _)| *priority) {
-            let left = match priority {
-                InspectionPriority::Changed(_) => &mut left_for_changes,
-                InspectionPriority::Ran(_) => &mut left_for_turns,
-            };
+            let left = &mut budgets[priority.budget()];
             if left.has_any() || everyone {
                 left.spend(process.last_inspection.map_or(USUAL_COST, |last| last.cost));
                 self.inspect(inspector, process, priority);
@@ -238,11 +247,12 @@ impl Schedule {
     pub fn inspect_now(&mut self, inspector: &Arc<Inspector>, process: &mut TrackedProcess, private: u64) {
         let last = process.last_inspection;
         let change = private.abs_diff(last.map_or(0, |last| last.private));
+        let priority = InspectionPriority::Changed(Reverse(change));
         if last.is_none_or(|last| last.is_large(change) && last.has_rested(change))
             && self.worker.outstanding() < MOST_HURRIED
-            && self.for_changes.has_any()
+            && self.budgets[priority.budget()].has_any()
         {
-            self.inspect(inspector, process, InspectionPriority::Changed(Reverse(change)));
+            self.inspect(inspector, process, priority);
             process.last_inspection.iter_mut().for_each(|last| last.private = private);
         }
     }
@@ -272,7 +282,7 @@ impl Schedule {
             match self.worker.next(deadline)? {
                 (job, Ending::Done(outcome)) => {
                     if let (Job::Inspect { priority, .. }, Outcome::Inspected(inspection)) = (job, &outcome) {
-                        self.budget(priority).spend(inspection.cost);
+                        self.budgets[priority.budget()].spend(inspection.cost);
                     }
                     return Some(outcome);
                 }
@@ -318,7 +328,7 @@ mod tests {
             let described = |process: &TrackedProcess| match priority_of(process, false) {
                 None => "no".to_owned(),
                 Some(InspectionPriority::Changed(Reverse(bytes))) => format!("changed by {}", bytes / MB),
-                Some(InspectionPriority::Ran(_)) => "in turn".to_owned(),
+                Some(_) => "in turn".to_owned(),
             };
             assert_eq!(described(&process), expected, "{megabytes}, {mapped}, {ran}");
             // After a slow inspection it is left alone, whatever it does.

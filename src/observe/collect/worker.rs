@@ -1,4 +1,4 @@
-//! Runs jobs on a thread of its own, and goes on if one of them panics or blocks.
+//! Runs jobs on threads of its own, and goes on if one of them panics or blocks.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -34,6 +34,21 @@ struct ThreadStatus<Job> {
 struct Thread<Job> {
     status: Arc<Mutex<ThreadStatus<Job>>>,
     handle: JoinHandle<()>,
+    /// Its count of jobs and its CPU time, at the last check.
+    progress: (u64, u64),
+    checks_without_progress: u32,
+}
+
+impl<Job> Thread<Job> {
+    /// Takes its job away, if it has been stuck in that for several checks.
+    fn take_job_if_blocked(&mut self) -> Option<Job> {
+        let mut status = lock(&self.status);
+        let stat = Process::myself().ok()?.task_from_tid(status.thread_id).ok()?.stat().ok()?;
+        let now = (status.jobs_begun, stat.utime + stat.stime);
+        let has_progressed = std::mem::replace(&mut self.progress, now) != now;
+        self.checks_without_progress = if has_progressed { 0 } else { self.checks_without_progress + 1 };
+        status.job.take_if(|_| self.checks_without_progress >= CHECKS_UNTIL_BLOCKED)
+    }
 }
 
 pub struct Worker<Job, Outcome> {
@@ -43,13 +58,11 @@ pub struct Worker<Job, Outcome> {
     inbox: Arc<Mutex<mpsc::Receiver<Job>>>,
     outbox: mpsc::Sender<(Job, Ending<Outcome>)>,
     endings: mpsc::Receiver<(Job, Ending<Outcome>)>,
-    current: Option<Thread<Job>>,
+    threads: Vec<Thread<Job>>,
+    wanted_threads: usize,
     blocked: Vec<(Job, JoinHandle<()>)>,
     outstanding: usize,
     checked: Instant,
-    /// The thread's count of jobs and its CPU time, at the last check.
-    progress: (u64, u64),
-    checks_without_progress: u32,
 }
 
 impl<Job: Clone + Send + 'static, Outcome: Send + 'static> Worker<Job, Outcome> {
@@ -62,12 +75,11 @@ impl<Job: Clone + Send + 'static, Outcome: Send + 'static> Worker<Job, Outcome> 
             inbox: Arc::new(Mutex::new(inbox)),
             outbox,
             endings,
-            current: None,
+            threads: Vec::new(),
+            wanted_threads: 1,
             blocked: Vec::new(),
             outstanding: 0,
             checked: Instant::now(),
-            progress: Default::default(),
-            checks_without_progress: 0,
         };
         worker.start_thread();
         worker
@@ -93,9 +105,17 @@ impl<Job: Clone + Send + 'static, Outcome: Send + 'static> Worker<Job, Outcome> 
             }
         };
         match thread::Builder::new().name(self.name.to_owned()).spawn(run) {
-            Ok(handle) => self.current = Some(Thread { status, handle }),
+            Ok(handle) => {
+                self.threads.push(Thread { status, handle, progress: (0, 0), checks_without_progress: 0 })
+            }
             Err(error) => log::warn!("The {} waits for a thread: {error}.", self.name),
         }
+    }
+
+    /// From now on, so many jobs run at once.
+    pub fn use_threads(&mut self, count: usize) {
+        self.wanted_threads = count;
+        (self.threads.len()..count).for_each(|_| self.start_thread());
     }
 
     pub fn send(&mut self, job: Job) {
@@ -111,25 +131,16 @@ impl<Job: Clone + Send + 'static, Outcome: Send + 'static> Worker<Job, Outcome> 
         self.blocked.iter().filter(|(_, thread)| !thread.is_finished()).map(|(job, _)| job)
     }
 
-    /// Leaves the thread behind if it is blocked, and returns the job that it is blocked in.
+    /// Leaves a thread behind if it is blocked, and returns the job that it is blocked in.
     fn replace_if_blocked(&mut self) -> Option<Job> {
         self.blocked.retain(|(_, thread)| !thread.is_finished());
-        let Some(Thread { status, .. }) = &self.current else {
-            self.start_thread();
-            return None;
-        };
-        let mut status = lock(status);
-        let stat = Process::myself().ok()?.task_from_tid(status.thread_id).ok()?.stat().ok()?;
-        let now = (status.jobs_begun, stat.utime + stat.stime);
-        let has_progressed = std::mem::replace(&mut self.progress, now) != now;
-        self.checks_without_progress = if has_progressed { 0 } else { self.checks_without_progress + 1 };
-        if self.checks_without_progress < CHECKS_UNTIL_BLOCKED || self.blocked.len() >= MOST_BLOCKED {
+        self.use_threads(self.wanted_threads);
+        if self.blocked.len() >= MOST_BLOCKED {
             return None;
         }
-        let job = status.job.take()?;
-        drop(status);
-        self.blocked.extend(self.current.take().map(|thread| (job.clone(), thread.handle)));
-        self.checks_without_progress = 0;
+        let mut threads = self.threads.iter_mut().enumerate();
+        let (at, job) = threads.find_map(|(at, thread)| Some((at, thread.take_job_if_blocked()?)))?;
+        self.blocked.push((job.clone(), self.threads.remove(at).handle));
         self.start_thread();
         Some(job)
     }

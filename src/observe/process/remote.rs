@@ -4,6 +4,7 @@
 //! only to pages that are present. An absent page is read from the file behind it, or is zero.
 
 use std::{
+    cmp::Ordering,
     fs::File,
     os::unix::fs::FileExt,
     time::{Duration, Instant},
@@ -22,6 +23,8 @@ use crate::domain::records::Pid;
 const BLOCK: u64 = 4096;
 const CACHED_BLOCKS: usize = 512;
 const LONGEST_RUN: u64 = 16;
+/// After so many reads in a row that each skipped a block in the same direction, caching is a waste.
+const STRIDES_TO_SKIM: u32 = 32;
 const MOST_LOOKUPS: u32 = 8;
 /// A process can lay its structures out so that a walk never ends. The largest real ones take seconds.
 const LONGEST_READING: Duration = Duration::from_secs(120);
@@ -39,6 +42,8 @@ pub struct Remote {
     cache: Vec<u8>,
     /// The blocks that were fetched last, first and final: nearby misses read further ahead.
     last_run: (u64, u64),
+    /// The block of the last read, which way it lay from the one before, and how many strides have gone that way.
+    stride: (u64, Ordering, u32),
     opened: Instant,
     reads: u64,
 }
@@ -53,6 +58,7 @@ impl Remote {
             places: FxHashMap::default(),
             cache: Vec::new(),
             last_run: (0, 0),
+            stride: (0, Ordering::Equal, 0),
             opened: Instant::now(),
             reads: 0,
         })
@@ -107,7 +113,7 @@ impl Remote {
     }
 
     /// What kind of page `block` is in, and the first and last of the blocks to fetch with it.
-    fn plan_fetch(&mut self, block: u64) -> Result<(Page, (u64, u64)), Fault> {
+    fn plan_fetch(&mut self, block: u64, reads_ahead: bool) -> Result<(Page, (u64, u64)), Fault> {
         let address = block * BLOCK;
         for _ in 0..MOST_LOOKUPS {
             if self.pages.page(address)? == Page::Absent {
@@ -116,8 +122,8 @@ impl Remote {
             let page = self.pages.page(address)?;
             let run = match page {
                 Page::Swapped => return Err(Fault::Swapped),
-                Page::Absent => (block, block),
-                _ => self.run_around(block),
+                Page::Own | Page::Inherited | Page::Borrowed if reads_ahead => self.run_around(block),
+                _ => (block, block),
             };
             // This comes last, because the thread may have waited for a CPU at any point before.
             if !self.pages.is_stale() {
@@ -128,12 +134,25 @@ impl Remote {
         Err(Fault::Torn("a page can be read soon after it is found present"))
     }
 
+    /// Reads only the bytes that are wanted, if this read is one of a walk that touches each block once, as along a
+    /// list of large allocations. Returns whether it did.
+    fn skim(&mut self, address: u64, into: &mut [u8]) -> Result<bool, Fault> {
+        let (block, (last, last_direction, strides)) = (address / BLOCK, self.stride);
+        let direction = block.cmp(&last);
+        let goes_on = block.abs_diff(last) > 1 && direction == last_direction;
+        self.stride = (block, direction, if goes_on { strides.saturating_add(1) } else { 0 });
+        Ok(self.stride.2 >= STRIDES_TO_SKIM
+            && address % BLOCK + into.len() as u64 <= BLOCK
+            && self.plan_fetch(block, false)?.0 != Page::Absent
+            && self.memory.read_exact_at(into, address).is_ok())
+    }
+
     fn fetch(&mut self, block: u64) -> Result<(), Fault> {
         let address = block * BLOCK;
         if self.places.len() >= CACHED_BLOCKS {
             self.refresh();
         }
-        let (page, (low, high)) = self.plan_fetch(block)?;
+        let (page, (low, high)) = self.plan_fetch(block, true)?;
         let start = self.places.len() * BLOCK as usize;
         let end = start + ((high - low + 1) * BLOCK) as usize;
         self.cache.resize(self.cache.len().max(end), 0);
@@ -156,6 +175,9 @@ impl Memory for Remote {
         self.reads += 1;
         if self.reads.is_multiple_of(READS_BETWEEN_CLOCK_CHECKS) && self.opened.elapsed() > LONGEST_READING {
             return Err(Fault::Abandoned);
+        }
+        if self.skim(address, into)? {
+            return Ok(());
         }
         while !into.is_empty() {
             let Some(place) = self.places.get(&(address / BLOCK)) else {

@@ -19,7 +19,7 @@ use crate::{
 /// The colours of the layers, in their order. Colour-blind readers can tell them apart.
 const COLOURS: [&str; 9] =
     ["#4477aa", "#66ccee", "#228833", "#ccbb44", "#aa3377", "#ee7733", "#44bb99", "#ee6677", "#99999955"];
-/// A limit that is over this many times the peak would flatten the chart, and is only named.
+/// A limit that is over this many times the peak would flatten the chart, and is only named, unless others nearly fill it.
 const FURTHEST_LIMIT: u64 = 4;
 /// Incidents within this share of the width have one label.
 const CROWDED: f64 = 0.09;
@@ -124,7 +124,7 @@ pub fn figure(report: &Report, room: &Room) -> Markup {
     if timeline.steps.len() < 2 || ours == 0 {
         return html! {};
     }
-    let shows_limit = limit > 0 && limit / FURTHEST_LIMIT <= all;
+    let shows_limit = limit > 0 && (ours >= limit / FURTHEST_LIMIT || all >= limit - limit / FURTHEST_LIMIT);
     let most = if shows_limit { limit.max(all) } else { ours };
     let plot = Plot { timeline, top: most.saturating_add(most / 12) };
     let names = layers(&ClusterLedger::default()).into_iter().map(|(name, _)| name).enumerate();
