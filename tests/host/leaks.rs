@@ -92,6 +92,8 @@ fn lines_come_from_a_debug_file_and_calls_stay_apart_without_one() {
     assert!(bare.starts_with("bare.so+0x") && bare.matches("+0x").count() == 2, "{bare}");
     let mini = "objcopy -g --only-keep-debug $0 $0.mini; xz $0.mini; strip $0; objcopy --add-section .gnu_debugdata=$0.mini.xz $0";
     assert_eq!(line("mini.so", mini), format!("scratch+0x{}", bare.rsplit("+0x").next().unwrap()));
+    let shared = "cp $0 $0.twin; dwz -m $0.common $0 $0.twin; readelf -S $0 | grep -q altlink";
+    assert_eq!(line("dwz.so", shared), "scratch at dwz.so.c:8");
     let damaged = "head -c 3000 /bin/sh >$0.junk; objcopy --update-section .debug_info=$0.junk $0";
     assert!(line("damaged.so", damaged).starts_with("scratch+0x"));
 
@@ -159,4 +161,13 @@ fn a_slow_leak_names_the_code_that_grew() {
         evidence.contains("first touched by drip < ") && evidence.contains("--level leaks"),
         "{evidence}"
     );
+}
+
+#[test]
+fn a_session_that_has_ended_is_not_said_to_have_kept_nothing() {
+    let cluster = Cluster::start(&[]);
+    let session = cluster.session();
+    let trace = trace(session.pid, &["--level", "leaks", "--duration", "1h"]);
+    cluster.sql(&format!("SELECT pg_terminate_backend({})", session.pid));
+    assert!(trace.output().contains("the session ended before the trace"));
 }

@@ -101,7 +101,13 @@ impl Window {
         });
         let unread = faults.iter().filter(|(_, fault)| **fault != Fault::Gone);
         let unread = unread.map(|(pid, fault)| format!("What backend {pid} has kept is unknown: {fault}"));
-        Ok(Outstanding { blocks: Some(blocks), notes: untracked.into_iter().chain(unread).collect() })
+        let has_ended = self.hunt.is_some() && alive.iter().all(|pid| faults.get(pid) == Some(&Fault::Gone));
+        let ended = has_ended
+            .then(|| "What was kept is unknown, since the session ended before the trace".to_owned());
+        Ok(Outstanding {
+            blocks: Some(blocks),
+            notes: untracked.into_iter().chain(ended).chain(unread).collect(),
+        })
     }
 
     pub(super) fn counts(&self) -> Result<Counts> {

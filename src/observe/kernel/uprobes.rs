@@ -36,7 +36,7 @@ mod skeleton {
 
 plain!(u32, u64, types::call_path, types::context_calls, types::heap_block, types::thread);
 
-/// The key of the entry that takes the contexts for which there is no room, as in calls.bpf.c.
+/// The key of the entry that takes the contexts for which there is no room, as in calls.h.
 const OTHER_NAMES: u64 = 1;
 
 pub struct Uprobes {

@@ -54,7 +54,7 @@ fn leaks(trace: &Trace) -> Document {
     document.table("By line", Table::new(columns, rows).cut(15));
     let lasting =
         trace.stacks.iter().filter(|stack| stack.lasting_bytes() > 0).take(MOST_LEAKS).collect_vec();
-    if lasting.is_empty() && trace.ended.is_some() {
+    if lasting.is_empty() && trace.ended.is_some() && trace.notes.is_empty() {
         document.text(
             Tone::Plain,
             "Nothing was kept. A context takes up to 8 MB at a time, so trace for as long as that much takes to leak.",
@@ -75,7 +75,7 @@ pub fn document(trace: &Trace) -> Document {
     document.heading(headline(trace));
     document.facts([
         ("Asked for", Some(format!("{} ({}/s)", size(trace.bytes), size(per_second(trace.bytes) as u64)))),
-        ("Outstanding", if trace.level == Level::Palloc { None } else { outstanding.map(size) }),
+        ("Outstanding", outstanding.filter(|_| trace.level == Level::Malloc).map(size)),
     ]);
     trace.notes.iter().for_each(|note| document.text(Tone::Faint, format!("{note}.")));
     if trace.level == Level::Leaks {
