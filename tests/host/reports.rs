@@ -211,3 +211,21 @@ fn a_day_that_is_named_is_all_in_the_report() {
     assert_eq!(within(&["--to", "15:11 UTC"]), within(&["--to", "10:11"]));
     assert_ne!(within(&["--to", "15:11 UTC"]), whole["at"]);
 }
+
+#[test]
+fn the_peak_of_a_cluster_that_dies_whole_between_two_ticks_has_its_shared_memory() {
+    let cluster = Cluster::start(&[]);
+    let (mut session, shared) = (cluster.session(), cluster.snapshot()["cluster"].number("shared_bytes"));
+    let recorder = cluster.record(&["--interval", "1h"]);
+    cluster.hold(&mut session, 60);
+    // While the recorder is stopped, it can make no tick between two of the deaths.
+    kill(recorder.running.pid(), Signal::SIGSTOP);
+    let processes = [vec![cluster.pid], children(cluster.pid)].concat();
+    for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+        processes.iter().for_each(|pid| kill(*pid, signal));
+    }
+    pause(500);
+    kill(recorder.running.pid(), Signal::SIGCONT);
+    let peak = report(&recorder.stop())["summary"].number("peak_bytes");
+    assert_near("the peak", peak, shared + 64 * MB, 3 * MB);
+}

@@ -103,8 +103,18 @@ impl ClusterLedger {
         ledger
     }
 
+    /// With at least what the processes of `other` had besides their own memory.
+    pub(super) fn sharing_as(self, other: &Self) -> Self {
+        Self {
+            shared: self.shared.max(other.shared),
+            inherited: self.inherited.max(other.inherited),
+            page_tables: self.page_tables.max(other.page_tables),
+            ..self
+        }
+    }
+
     /// The ledger as it was at its highest since the tick before `tick`.
-    pub fn at_spike(mut self, tick: &Tick) -> Self {
+    pub(super) fn at_spike(mut self, tick: &Tick) -> Self {
         let ended = || tick.statements.iter().filter(|statement| statement.ended.is_some());
         let (spike, largest) =
             (tick.spike.unwrap_or(0), ended().max_by_key(|statement| statement.peak_bytes));

@@ -66,6 +66,8 @@ impl State {
 pub struct Model {
     pub state: State,
     pub ledger: ClusterLedger,
+    /// The ledger at its highest since the tick before.
+    pub highest: ClusterLedger,
     pub history: History,
 }
 
@@ -112,9 +114,12 @@ impl Model {
                 state.running.remove(&statement.pid);
             }
         }
-        self.ledger = ClusterLedger::of(state);
+        let before = std::mem::replace(&mut self.ledger, ClusterLedger::of(state));
+        // A cluster that has died since still had its shared memory at the spike.
+        let has_died = !state.cluster.up && tick.spike.is_some();
+        self.highest = if has_died { self.ledger.sharing_as(&before) } else { self.ledger }.at_spike(tick);
         self.history.add_tick(state, &self.ledger, tick);
-        state.past.add_tick(tick, elapsed, &self.ledger, &self.history, &departed);
+        state.past.add_tick(tick, elapsed, &self.ledger, self.highest, &self.history, &departed);
         departed
     }
 

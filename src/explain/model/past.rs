@@ -143,6 +143,7 @@ impl Past {
         tick: &Tick,
         elapsed: Duration,
         ledger: &ClusterLedger,
+        highest: ClusterLedger,
         history: &History,
         departed: &[Backend],
     ) {
@@ -156,7 +157,6 @@ impl Past {
         }
         self.most_active = self.most_active.max(ledger.active);
         self.most_page_tables = self.most_page_tables.max(ledger.page_tables);
-        let highest = ledger.at_spike(tick);
         if highest.total() > self.peak.ledger.total() {
             self.peak = Peak { at: tick.at, ledger: highest };
         } else if let Some(short) = self.peak.ledger.total().checked_sub(highest.total())

@@ -163,7 +163,7 @@ pub fn thin<W: Write>(recording: &Recording, writer: &mut Writer<W>) -> Result<(
             }
             Some(Entry::Tick(tick)) => {
                 scout.apply(&tick);
-                let highest = scout.ledger.at_spike(&tick).total();
+                let highest = scout.highest.total();
                 later.push((tick, highest));
             }
             None => return Ok(()),

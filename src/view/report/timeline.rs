@@ -107,7 +107,7 @@ impl Timeline {
 
     /// The model has taken `tick` in.
     pub fn add_tick(&mut self, model: &Model, tick: &Tick) {
-        let ledger = model.ledger.at_spike(tick);
+        let ledger = model.highest;
         let step = self.steps.entry(self.step_of(tick.at, STEPS)).or_default();
         if ledger.total() > step.ledger.total() || step.at == Time::default() {
             let backends =

@@ -222,9 +222,9 @@ fn without_the_group_kill_the_postmaster_recovers() {
 fn doctor_names_what_a_pod_lacks() {
     let complete = Chart::install("guard.enabled=false").run("doctor");
     assert!(!complete.contains("missing") && complete.contains("/dev/kmsg"), "{complete}");
-    let bare = kubectl(&format!(
-        "run doctor --image {IMAGE} --restart Never --attach --rm --pod-running-timeout 5m -- doctor || true"
-    ));
+    kubectl(&format!("run doctor --image {IMAGE} --restart Never -- doctor"));
+    kubectl("wait --for jsonpath={.status.phase}=Failed pod/doctor --timeout 5m");
+    let bare = kubectl("logs doctor; kubectl delete pod doctor");
     println!("{bare}");
     for words in [
         "add SYS_PTRACE",
