@@ -44,9 +44,9 @@ fn pages_that_go_to_swap_in_the_middle_of_an_inspection_stay_there() {
     cluster.hold(&mut session, 120);
     let mut snapshot =
         Guard::spawn(cluster.tool(&["snapshot", "--no-bpf"]).stdout(std::process::Stdio::null()));
-    // Only the walk of that backend's blocks reads so much. It is held there, as on a loaded machine.
+    // Only the walk of that backend's 10,000 blocks reads so often. It is held there, as on a loaded machine.
     let tool = procfs::process::Process::new(snapshot.0.id() as i32).unwrap();
-    while tool.io().unwrap().rchar < 20 * MB {
+    while tool.io().unwrap().syscr < 5000 {
         assert!(snapshot.0.try_wait().unwrap().is_none(), "the walk was missed");
     }
     stop_after_a_read(&tool);
