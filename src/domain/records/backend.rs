@@ -122,6 +122,13 @@ impl Session {
         itertools::join(names.chain(tags.iter().map(|(key, value)| format!("{key}={value}"))), ", ")
     }
 
+    /// The same with its database, unless nothing is known of it.
+    pub fn describe_with_database(&self, tags: &Tags) -> Option<String> {
+        let database = self.database.as_ref().map(|name| format!("database {name}"));
+        let names = [self.describe(tags)].into_iter().chain(database).filter(|names| !names.is_empty());
+        Some(itertools::join(names, ", ")).filter(|names| !names.is_empty())
+    }
+
     pub fn is(&self, kind: &str) -> bool {
         self.kind.as_deref() == Some(kind)
     }

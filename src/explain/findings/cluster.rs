@@ -1,8 +1,6 @@
 //! The cluster as a whole: page tables, shared buffers, pressure, and the room under its limit.
 
-use std::time::Duration;
-
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use itertools::Itertools;
 

@@ -145,9 +145,7 @@ impl Finding {
 
     /// Says who ran its first statement.
     fn run_by(self, session: &Session, tags: &Tags, query_id: Option<QueryId>) -> Self {
-        let database = session.database.as_ref().map(|name| format!("database {name}"));
-        let names = [session.describe(tags)].into_iter().chain(database).filter(|names| !names.is_empty());
-        Self { who: Some(itertools::join(names, ", ")).filter(|who| !who.is_empty()), query_id, ..self }
+        Self { who: session.describe_with_database(tags), query_id, ..self }
     }
 
     /// Makes it a finding about the statement of this process.

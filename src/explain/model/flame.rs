@@ -20,6 +20,11 @@ pub fn telling_frames(frames: &[Text]) -> Vec<Text> {
     named.dedup().collect()
 }
 
+/// The innermost few of `frames`, as "function < its caller".
+pub fn innermost_callers(frames: &[Text]) -> String {
+    frames.iter().rev().take(4).join(" < ")
+}
+
 #[derive(Debug, Default)]
 pub struct Flame {
     pub name: Text,

@@ -16,7 +16,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    flame::{Flame, telling_frames},
+    flame::{Flame, innermost_callers, telling_frames},
     history::{ClusterSample, History, Inspected, MOST_FOLLOWED, WINDOW},
     holder::{holder_of, outside_contexts},
     ledger::ClusterLedger,

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::telling_frames;
+use super::{innermost_callers, telling_frames};
 use crate::domain::{
     records::Growth,
     text::Text,
@@ -14,7 +13,6 @@ use crate::domain::{
 
 const TREND_POINTS: usize = 8;
 const MOST_STACKS: usize = 6;
-const CALLERS: usize = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Trend {
@@ -50,7 +48,7 @@ impl Trend {
     }
 
     pub(super) fn add_growth(&mut self, growth: &Growth) {
-        let callers = telling_frames(&growth.frames).iter().rev().take(CALLERS).join(" < ");
+        let callers = innermost_callers(&telling_frames(&growth.frames));
         self.stacks = totals_by_key(self.stacks.drain(..).chain([(callers.into(), growth.bytes)]));
         self.stacks.truncate(MOST_STACKS);
     }

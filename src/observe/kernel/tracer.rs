@@ -79,8 +79,10 @@ impl Tracer {
         if first == MappingHook::MmapLock && features.cheap_mmap_lock {
             return Self::load_with(features, MappingHook::MmapLock).map_err(explain);
         }
+        // The older way to set a kprobe, which libbpf would fall back on, leaves it behind after a kill.
+        let hooks = [MappingHook::Fentry].into_iter().chain(features.kprobes.then_some(MappingHook::Kprobes));
         // Lockdown, or a lack of rights, shows only in trying.
-        for hook in [MappingHook::Fentry, MappingHook::Kprobes].into_iter().filter(|hook| *hook >= first) {
+        for hook in hooks.filter(|hook| *hook >= first) {
             match Self::load_with(features, hook) {
                 Ok(tracer) => return Ok(tracer),
                 Err(error) => log::debug!("the kernel refused {hook:?}: {error:#}"),
@@ -105,10 +107,6 @@ impl Tracer {
             .filter(|program| program.section().as_encoded_bytes().starts_with(b"fentry/"));
         entries.for_each(|mut program| program.set_autoload(mapping_hook == MappingHook::Fentry));
         let mut skeleton = open.load()?;
-        // The older way to set a kprobe, which libbpf would fall back on, leaves it behind after a kill.
-        if mapping_hook == MappingHook::Kprobes && !features.kprobes {
-            return Err(io::Error::from(io::ErrorKind::Unsupported).into());
-        }
         let calls = PROBED_CALLS.iter().filter(|_| mapping_hook == MappingHook::Kprobes);
         let kprobes = calls.map(|call| skeleton.progs.on_syscall_entry.attach_ksyscall(false, call));
         let _kprobes = kprobes.collect::<Result<_, _>>()?;

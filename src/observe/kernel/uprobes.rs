@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     domain::records::Pid,
-    observe::process::{Image, Maps, PAGE_SIZE, proc_path},
+    observe::process::{Image, Maps, PAGE_SIZE},
 };
 
 #[allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
@@ -152,7 +152,7 @@ impl Uprobes {
         // Zero and negative numbers would mean this process, and every process.
         let pid = i32::try_from(pid).ok().filter(|pid| *pid > 0).expect("a process's id");
         let program = if at_return { &self.skeleton.progs.on_return } else { &self.skeleton.progs.on_call };
-        let path = proc_path(std::process::id(), &format!("fd/{}", image.binary.file().as_raw_fd()));
+        let path = image.binary.path();
         let offsets: Vec<usize> = addresses
             .iter()
             .filter_map(|address| Some(image.binary.file_offset(image.in_file(*address))? as usize))

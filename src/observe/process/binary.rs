@@ -6,7 +6,8 @@
 use std::{
     fs::File,
     ops::{Deref, Range},
-    os::unix::fs::FileExt,
+    os::{fd::AsRawFd, unix::fs::FileExt},
+    path::PathBuf,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -22,7 +23,7 @@ use object::{
     read::elf::FileHeader,
 };
 
-use super::{Fields, Handle, Mapping, PAGE_SIZE};
+use super::{Fields, Handle, Mapping, PAGE_SIZE, proc_path};
 use crate::domain::{records::Pid, text::until_nul};
 
 /// How many more bytes of binaries may be held in memory.
@@ -141,8 +142,9 @@ impl Binary {
         }))
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    /// A path to the very file that is open, for the kernel or for a child.
+    pub fn path(&self) -> PathBuf {
+        proc_path(std::process::id(), &format!("fd/{}", self.file.as_raw_fd()))
     }
 
     pub fn budget(&self) -> &ByteBudget {

@@ -39,6 +39,12 @@ pub(super) fn separate(binary: &Binary, pid: Pid) -> Option<Arc<Binary>> {
     open(&path_by_id(&binary.build_id()?)?, pid, binary.budget())
 }
 
+/// The binary itself or its debug file, whichever has lines.
+pub(super) fn with_lines(binary: &Arc<Binary>, pid: Pid) -> Option<Arc<Binary>> {
+    let has_lines = |file: &Arc<Binary>| file.section(".debug_line").is_some();
+    Some(binary.clone()).filter(has_lines).or_else(|| separate(binary, pid).filter(has_lines))
+}
+
 /// The file into which dwz has moved what the debug files of one package have in common.
 pub(super) fn common(debug_file: &Arc<Binary>, pid: Pid) -> Option<Arc<Binary>> {
     let link = debug_file.section(".gnu_debugaltlink")?;
@@ -81,10 +87,7 @@ fn package_of(server: &Path) -> Option<String> {
 /// Says what the server's stacks will show, or how to get more.
 pub fn check(postmaster: Pid) -> Result<&'static str> {
     let binary = Binary::open(&Handle::in_proc(postmaster, "exe")?, &ByteBudget::new(64 * MB))?;
-    let has_lines = [Some(binary.clone()), separate(&binary, postmaster)]
-        .iter()
-        .flatten()
-        .any(|file| file.section(".debug_line").is_some());
+    let has_lines = with_lines(&binary, postmaster).is_some();
     let has_names = binary.section(".symtab").or(binary.section(".gnu_debugdata")).is_some();
     let lacking = if has_names {
         "files and lines"

@@ -6,8 +6,7 @@ use std::{
     borrow::Cow,
     fs::{self, File},
     io::{Write, stdin, stdout},
-    os::fd::AsRawFd,
-    path::{Path, PathBuf},
+    path::Path,
     process::{Command, Stdio},
 };
 
@@ -22,7 +21,7 @@ use crate::{
         text::{Text, clip},
         units::MB,
     },
-    observe::process::{Binary, proc_path},
+    observe::process::Binary,
 };
 
 /// The hidden subcommand that runs `child`.
@@ -79,11 +78,8 @@ pub fn child(file: &Path, common: Option<&Path>) -> Result<()> {
 
 /// The lines of each of `addresses`. `common` is the file that dwz made for `file`.
 pub(super) fn look_up(file: &Binary, common: Option<&Binary>, addresses: &[u64]) -> Result<Vec<Vec<Line>>> {
-    let path = |binary: &Binary| -> PathBuf {
-        proc_path(std::process::id(), &format!("fd/{}", binary.file().as_raw_fd()))
-    };
     let mut command = Command::new("/proc/self/exe");
-    command.arg(COMMAND).arg(path(file)).args(common.map(path));
+    command.arg(COMMAND).arg(file.path()).args(common.map(Binary::path));
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let sent = child.stdin.take().expect("it is piped").write_all(&serde_json::to_vec(addresses)?);
     let output = child.wait_with_output()?;

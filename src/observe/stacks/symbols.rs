@@ -100,9 +100,7 @@ impl Symbols {
     }
 
     pub fn look_up_lines(&mut self, addresses: &[u64]) {
-        let mut files =
-            [Some(self.binary.clone()), debug_files::separate(&self.binary, self.pid)].into_iter().flatten();
-        let Some(file) = files.find(|file| file.section(".debug_line").is_some()) else { return };
+        let Some(file) = debug_files::with_lines(&self.binary, self.pid) else { return };
         match lines::look_up(&file, debug_files::common(&file, self.pid).as_deref(), addresses) {
             Ok(lines) => {
                 self.lines.extend(addresses.iter().copied().zip(lines).filter(|(_, lines)| !lines.is_empty()))

@@ -81,13 +81,10 @@ pub fn document(group: &StatementGroup) -> Document {
     document.heading(format!("The largest, in backend {} at {}", worst.pid, worst.started));
     let libraries =
         worst.libraries.iter().map(|(name, bytes)| format!("{} by {name}", size(*bytes))).join(", ");
-    let (seen, database) = (worst.execution.as_deref(), worst.session.database.as_ref());
-    let session =
-        [worst.session.describe(&worst.tags), or_blank(database.map(|name| format!("database {name}")))];
-    let session = session.iter().filter(|names| !names.is_empty()).join(", ");
+    let seen = worst.execution.as_deref();
     let task = task_of(worst.task, seen, worst.profile.as_ref());
     let facts = [
-        ("Session", Some(session).filter(|names| !names.is_empty())),
+        ("Session", worst.session.describe_with_database(&worst.tags)),
         ("Grew while", task.map(|task| task.name().to_owned())),
         ("Peak", Some(format!("{} above where it started", size(worst.peak_bytes)))),
         ("Held by", holder_of(worst).map(|holder| format!("{}: {}", holder.name, size(holder.bytes)))),

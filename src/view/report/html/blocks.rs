@@ -15,8 +15,8 @@ const MOST_NARROW_COLUMNS: usize = 3;
 /// The facts whose values are SQL.
 const CODE: [&str; 4] = ["Statement", "Text", "Right now", "Inside"];
 
-fn long_text(text: &str, longest: usize) -> Markup {
-    let start = clip(text, longest);
+fn long_text(text: &str) -> Markup {
+    let start = clip(text, LONGEST_UNFOLDED);
     html! {
         @if start == text { (text) } @else { details.long { summary { span { (start) } } (text) } }
     }
@@ -43,7 +43,7 @@ fn table(table: &Table) -> Markup {
                     td.figure[column.is_figure].rest[is_rest].bars[cell.contains(['█', '▁', '▂', '▃', '▄', '▅', '▆', '▇']) && !is_rest] data-title=[label] {
                         @match table.links.get(place).filter(|_| is_rest) {
                             Some(anchor) => a href={ "#" (anchor) } { (clip(cell, LONGEST_UNFOLDED)) },
-                            None if is_rest => (long_text(cell, LONGEST_UNFOLDED)),
+                            None if is_rest => (long_text(cell)),
                             None => (cell),
                         }
                     }
@@ -79,7 +79,7 @@ pub fn document(contents: &Document) -> Markup {
                     @let (label, is_code) = (label.trim(), CODE.contains(&label.trim()));
                     dt { (label) }
                     // Whoever has opened a statement has come to read its text.
-                    dd.code[is_code] { @if is_code && label != "Text" { (long_text(value, LONGEST_UNFOLDED)) } @else { (value) } }
+                    dd.code[is_code] { @if is_code && label != "Text" { (long_text(value)) } @else { (value) } }
                 } },
                 Block::Table(rows) => (table(rows)),
                 Block::Chart(caption, steps) => (bars(caption, steps)),

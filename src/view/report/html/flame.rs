@@ -9,14 +9,13 @@ use crate::{
         records::Growth,
         units::{size, totals_by_key},
     },
-    explain::model::{Flame, telling_frames},
+    explain::model::{Flame, innermost_callers, telling_frames},
     view::present::{Column, Document, Table},
 };
 
 /// A frame with less than this fraction of the whole is left out.
 const SMALLEST_FRAME: u64 = 300;
 const MOST_STACKS: usize = 10;
-const CALLERS: usize = 4;
 
 pub fn section(stacks: &[Growth]) -> Option<Markup> {
     let stacks = stacks.iter().map(|growth| (telling_frames(&growth.frames), growth.bytes)).collect_vec();
@@ -29,8 +28,7 @@ pub fn section(stacks: &[Growth]) -> Option<Markup> {
     let rows = frames.iter().map(|(_, depth, _)| depth + 1).max()?;
     let share = |bytes: u64| bytes as f64 / root.bytes as f64;
 
-    let innermost =
-        stacks.iter().map(|(frames, bytes)| (frames.iter().rev().take(CALLERS).join(" < "), *bytes));
+    let innermost = stacks.iter().map(|(frames, bytes)| (innermost_callers(frames), *bytes));
     let heaviest =
         totals_by_key(innermost).into_iter().filter(|(_, bytes)| *bytes > 0).map(|(callers, bytes)| {
             [size(bytes), if callers.is_empty() { "(code without names)".to_owned() } else { callers }]
