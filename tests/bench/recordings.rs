@@ -140,6 +140,10 @@ pub fn long_recording() {
                 println!("{command} as {format}: {:.1} s", took / 1e3);
             }
         }
+        for peer in ["zstdcat FILE", "zstdcat FILE | jq -c .at"] {
+            let command = peer.replace("FILE", &path.to_string_lossy());
+            println!("{peer}: {:.1} s", milliseconds(|| shell(&format!("{command} >/dev/null"))) / 1e3);
+        }
     }
 
     let directory = cluster.path("archive");

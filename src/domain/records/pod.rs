@@ -95,11 +95,15 @@ impl PodScope {
     }
 }
 
+/// Stands for the cgroup whose limit was hit, where the kernel's report was rate-limited and does not name it.
+pub const UNNAMED_CGROUP: &str = "unknown";
+
 /// "cgroup /db", or "the container's memory limit".
 pub fn describe_cgroup(cgroup: &str) -> String {
     match PodScope::of(cgroup) {
         Some(PodScope::Node) => "the node's allocatable memory".to_owned(),
         Some(scope) => format!("the {}'s memory limit", scope.name()),
+        None if cgroup == UNNAMED_CGROUP => "a cgroup that the kernel did not name".to_owned(),
         None => format!("cgroup {cgroup}"),
     }
 }

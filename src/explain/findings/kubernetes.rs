@@ -40,14 +40,15 @@ pub(super) fn huge_page_resource(shared: u64, page_size: u64) -> String {
 /// The remedy for an OOM kill in a pod. `usual` is the one for any other server.
 pub(super) fn kill_remedy(post_mortem: &PostMortem, blame: &Blame, usual: String) -> String {
     let death = &post_mortem.death;
-    let scope = death.census.as_ref().and_then(|census| PodScope::of(census.cgroup.as_ref()?));
-    let is_own_limit = matches!(scope, Some(PodScope::Container | PodScope::Pod));
+    // A daemon acts on figures of its own, whichever limit is nearest.
+    let census = death.census.as_ref().filter(|_| !death.is_by_oom_daemon());
+    let scope = census.and_then(|census| census.cgroup.as_deref().map_or(Some(PodScope::Node), PodScope::of));
     let first = match (blame.party, blame.culprits.first().map(|share| &share.holder)) {
-        (Party::Outsiders, Some(Holder::Program(_))) if is_own_limit => {
-            "Run that program in a container of its own, with its own resources.limits.memory.".to_owned()
-        }
-        (Party::Outsiders, Some(Holder::Program(_))) => {
+        (Party::Outsiders, Some(Holder::Program(_))) if scope == Some(PodScope::Node) => {
             "Give that program's pod a resources.limits.memory, or move it to another node.".to_owned()
+        }
+        (Party::Outsiders, Some(Holder::Program(_))) if scope.is_some() => {
+            "Run that program in a container of its own, with its own resources.limits.memory.".to_owned()
         }
         (Party::Outsiders, Some(Holder::Files)) => {
             "Files in /dev/shm, or in any emptyDir with medium: Memory, count against the pod and outlast a restart of \
@@ -58,18 +59,18 @@ pub(super) fn kill_remedy(post_mortem: &PostMortem, blame: &Blame, usual: String
         (Party::SharedMemory, _) => "Lower shared_buffers to about a quarter of the limit.".to_owned(),
         _ => usual,
     };
-    let limit = match post_mortem.limit().filter(|_| is_own_limit) {
-        Some(limit) if scope == Some(PodScope::Pod) => {
-            format!(
-                " Or raise resources.limits.memory, which is {} for the pod's containers together.",
-                quantity(limit)
-            )
+    let limit = match scope.zip(census.map(|census| quantity(census.limit))) {
+        Some((PodScope::Container, limit)) => {
+            format!(" Or raise the container's resources.limits.memory, which is {limit}.")
         }
-        Some(limit) => {
-            format!(" Or raise the container's resources.limits.memory, which is {}.", quantity(limit))
+        Some((PodScope::Pod, limit)) => {
+            format!(" Or raise resources.limits.memory, which is {limit} for the pod's containers together.")
         }
-        None => " The node ran out, not this container: keep the limits of its pods within what it has."
-            .to_owned(),
+        Some((PodScope::Node, _)) => {
+            " The node ran out, not this container: keep the limits of its pods within what it has."
+                .to_owned()
+        }
+        None => " Whether the pod's limit or the node's memory ran out is not known.".to_owned(),
     };
     let group = death.is_group_kill.then_some(
         " The whole container exited with 137 because the kubelet sets memory.oom.group. With its singleProcessOOMKill, \

@@ -10,7 +10,7 @@ use crate::{
     domain::{
         records::{
             AlikeSessions, Census, ContextTotal, Host, LastState, OomTask, Pid, Program, Session, Shared,
-            Team,
+            Team, UNNAMED_CGROUP,
         },
         sql::normalise,
         text::Text,
@@ -79,7 +79,7 @@ impl Surroundings {
         }
         let name = report.and_then(|report| report.cgroup.clone()).or(nearest.cgroup.clone());
         (
-            Some(name.unwrap_or_else(|| "unknown".into())),
+            Some(name.unwrap_or_else(|| UNNAMED_CGROUP.into())),
             report.and_then(|report| report.limit).or(nearest.kill_at).unwrap_or(nearest.bytes),
             kill.and_then(|kill| kill.levels_up).or(self.levels_up).unwrap_or(0),
         )

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::kernel_log::{KernelLog, Line};
 use crate::{
     domain::{
-        records::{KernelFigures, OomReport, OomTask, pod_uid},
+        records::{KernelFigures, OomReport, OomTask, UNNAMED_CGROUP, pod_uid},
         text::Text,
         units::KB,
     },
@@ -60,6 +60,12 @@ fn kilobytes(line: &str, label: &str) -> Option<u64> {
 }
 
 impl LoggedKill {
+    /// The report by itself, where nothing else can say which cgroup it was.
+    pub fn into_report(self) -> OomReport {
+        let cgroup = self.report.cgroup.or_else(|| self.in_cgroup.then(|| UNNAMED_CGROUP.into()));
+        OomReport { cgroup, ..self.report }
+    }
+
     /// `ram` is the host's. A report that was rate-limited has no figures.
     pub fn figures(&self, ram: u64) -> Option<KernelFigures> {
         let first = |names: &[&str]| names.iter().find_map(|name| self.figures.get(*name).copied());
@@ -233,6 +239,13 @@ mod tests {
             (victim.pid, &*victim.name, victim.weight, victim.private, victim.oom_score_adj),
             (812, "postgres", 452 * KB, Some(400 * KB), 5)
         );
+    }
+
+    #[test]
+    fn a_rate_limited_report_tells_a_cgroup_from_the_host() {
+        let cgroup = |line: &str| Parser::default().feed(&logged(line)).unwrap().into_report().cgroup;
+        assert_eq!(cgroup(KILLED).as_deref(), Some(UNNAMED_CGROUP));
+        assert_eq!(cgroup(&KILLED.replace("Memory cgroup out", "Out")), None);
     }
 
     #[test]

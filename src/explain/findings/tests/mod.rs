@@ -1,6 +1,7 @@
 //! The rules, each against a table of cases. tests/host has them against real servers.
 
 mod causes;
+mod kubernetes;
 mod rules;
 mod urgent;
 

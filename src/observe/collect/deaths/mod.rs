@@ -120,7 +120,7 @@ impl Deaths {
         let count = incidents.len();
         let events = incidents.into_iter().tail(MOST_EARLIER_KILLS).map(|kill| Event {
             at: self.clock.at(kill.nanoseconds_since_boot),
-            what: EventKind::EarlierKill(Box::new(kill.report)),
+            what: EventKind::EarlierKill(Box::new(kill.into_report())),
         });
         (events.collect(), count, victims)
     }

@@ -1,7 +1,7 @@
 //! Lays a document out as HTML.
 
 use itertools::Itertools;
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use crate::{
     domain::{text::clip, units::size},
@@ -15,14 +15,14 @@ const MOST_NARROW_COLUMNS: usize = 3;
 /// The facts whose values are SQL.
 const CODE: [&str; 4] = ["Statement", "Text", "Right now", "Inside"];
 
-fn long_text(text: &str) -> Markup {
+fn long_text(text: &str) -> Html {
     let start = clip(text, LONGEST_UNFOLDED);
     html! {
         @if start == text { (text) } @else { details.long { summary { span { (start) } } (text) } }
     }
 }
 
-fn table(table: &Table) -> Markup {
+fn table(table: &Table) -> Html {
     // A column that is blank throughout takes no room.
     let is_shown =
         |at: &usize| table.columns[*at].rank < 10 && table.rows.iter().any(|row| !row[*at].trim().is_empty());
@@ -53,7 +53,7 @@ fn table(table: &Table) -> Markup {
     }
 }
 
-fn bars(caption: &str, steps: &[Option<u64>]) -> Markup {
+fn bars(caption: &str, steps: &[Option<u64>]) -> Html {
     let top = steps.iter().flatten().max().copied().unwrap_or(0);
     html! {
         figure.steps {
@@ -67,7 +67,7 @@ fn bars(caption: &str, steps: &[Option<u64>]) -> Markup {
     }
 }
 
-pub fn document(contents: &Document) -> Markup {
+pub fn document(contents: &Document) -> Html {
     html! {
         @for block in &contents.0 {
             @match block {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::super::{
     Report,
@@ -62,14 +62,14 @@ impl Plot<'_> {
         stretches.collect()
     }
 
-    fn sizes(&self) -> Markup {
+    fn sizes(&self) -> Html {
         let step = (self.top / 5).checked_next_power_of_two().unwrap_or(self.top);
         html! { @for bytes in (1..=5).map(|line| step.saturating_mul(line)).filter(|bytes| *bytes < self.top) {
             .size style={ "bottom:" (percent(bytes as f64 / self.top as f64)) } { span { (size(bytes)) } }
         } }
     }
 
-    fn times(&self) -> Markup {
+    fn times(&self) -> Html {
         let Timeline { start, length, .. } = *self.timeline;
         let least = length.as_secs() / MOST_TIMES;
         let seconds = ROUND_SECONDS
@@ -83,7 +83,7 @@ impl Plot<'_> {
         } } }
     }
 
-    fn incidents(&self, incidents: &[(usize, &Incident)]) -> Markup {
+    fn incidents(&self, incidents: &[(usize, &Incident)]) -> Html {
         let share = |incident: &Incident| self.timeline.share(incident.finding.at);
         let mut crowds: Vec<Vec<(usize, &Incident)>> = Vec::new();
         for &(number, incident) in incidents {
@@ -111,7 +111,7 @@ impl Plot<'_> {
     }
 }
 
-pub fn figure(report: &Report, room: &Room) -> Markup {
+pub fn figure(report: &Report, room: &Room) -> Html {
     let timeline = &report.timeline;
     let highest = |figure: &dyn Fn(&ClusterLedger) -> u64| {
         timeline.steps.values().map(|step| figure(&step.ledger)).max().unwrap_or(0)

@@ -1,7 +1,7 @@
 //! The code that grew memory: a flame graph, and its heaviest stacks in words.
 
 use itertools::Itertools;
-use maud::{Markup, html};
+use maud::{Html, html};
 
 use super::blocks::document;
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 const SMALLEST_FRAME: u64 = 300;
 const MOST_STACKS: usize = 10;
 
-pub fn section(stacks: &[Growth]) -> Option<Markup> {
+pub fn section(stacks: &[Growth]) -> Option<Html> {
     let stacks = stacks.iter().map(|growth| (telling_frames(&growth.frames), growth.bytes)).collect_vec();
     let root = Some(Flame::of(stacks.iter().map(|(frames, bytes)| (&frames[..], *bytes))))
         .filter(|root| root.bytes > 0)?;

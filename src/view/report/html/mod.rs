@@ -6,7 +6,7 @@ mod flame;
 mod moments;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use maud::{DOCTYPE, Markup, PreEscaped, html};
+use maud::{DOCTYPE, Html, html};
 use sha2::{Digest, Sha256};
 
 use self::blocks::document;
@@ -21,7 +21,7 @@ fn policy() -> String {
     format!("default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{hash}'")
 }
 
-fn page_around(title: &str, body: Markup) -> String {
+fn page_around(title: &str, body: Html) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -30,12 +30,12 @@ fn page_around(title: &str, body: Markup) -> String {
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content=(policy());
                 title { "pgmemtrace: " (title) }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (Html::from_already_escaped(include_str!("page.css").into())) }
             }
             body {
                 h1 { (title) }
                 (body)
-                script { (PreEscaped(SCRIPT)) }
+                script { (Html::from_already_escaped(SCRIPT.into())) }
             }
         }
     };

@@ -1,7 +1,7 @@
 //! Who was behind each moment of the chart, as data for the page's script.
 
 use itertools::Itertools;
-use maud::{Markup, html};
+use maud::{Html, html};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
@@ -85,7 +85,7 @@ fn data(report: &Report) -> Value {
     json!({ "moments": moments, "texts": texts.all, "peak": steps.iter().position_max_by_key(|step| step.ledger.total()) })
 }
 
-pub fn panel(report: &Report) -> Markup {
+pub fn panel(report: &Report) -> Html {
     let table = |name: &str, title: &str, figure: &str| {
         html! { div data-list=(name) {
             h3 { (title) }
