@@ -1,14 +1,15 @@
 //! Text that came from a backend or a recording, made safe to show.
 
-use std::{fmt, ops::Deref, sync::Arc};
+use std::{borrow::Cow, fmt, ops::Deref};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
+use smol_str::SmolStr;
 use unicode_segmentation::UnicodeSegmentation;
 use unicode_width::UnicodeWidthStr;
 
 /// A shared string that cannot steer a terminal. It keeps its line breaks, and displays as one line.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
-pub struct Text(Arc<str>);
+pub struct Text(SmolStr);
 
 fn is_line_space(c: char) -> bool {
     matches!(c, '\n' | '\r' | '\t')
@@ -37,6 +38,14 @@ impl Text {
     /// The number that the text starts with: 17 for "17.4" or "17beta1".
     pub fn leading_number(&self) -> Option<u32> {
         self.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+    }
+
+    pub fn one_line(&self) -> Cow<'_, str> {
+        if !is_plain(self) && self.contains(is_line_space) {
+            itertools::join(self.split_ascii_whitespace(), " ").into()
+        } else {
+            Cow::Borrowed(self)
+        }
     }
 
     pub fn non_empty(self) -> Option<Self> {
@@ -70,11 +79,7 @@ impl Deref for Text {
 
 impl fmt::Display for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !is_plain(self) && self.contains(is_line_space) {
-            f.pad(&itertools::join(self.split_ascii_whitespace(), " "))
-        } else {
-            f.pad(self)
-        }
+        f.pad(&self.one_line())
     }
 }
 

@@ -290,14 +290,15 @@ pub struct Update {
     pub pid: Pid,
     /// Set on the first update of a process: whatever had this pid before is gone.
     pub born: Option<Birth>,
-    pub session: Option<Session>,
+    /// Boxed, like each large part that seldom changes, because reading a recording copies every update.
+    pub session: Option<Box<Session>>,
     pub activity: Option<Activity>,
     pub counters: Option<Box<CounterChanges>>,
     #[serde(rename = "traits")]
     pub details: Option<Arc<Details>>,
     pub ledger: Option<Arc<Ledger>>,
     pub contexts: Option<Arc<Contexts>>,
-    pub hardware: Option<Hardware>,
+    pub hardware: Option<Box<Hardware>>,
     pub exited: Option<Time>,
 }
 
@@ -310,7 +311,7 @@ fn replaced<T: PartialEq>(new: Option<&Arc<T>>, old: Option<&Arc<T>>) -> Option<
     new.filter(|new| !old.is_some_and(|old| Arc::ptr_eq(new, old) || *new == old)).cloned()
 }
 
-fn assign<T: Clone>(place: &mut T, change: &Option<T>) {
+fn assign<T: Clone>(place: &mut T, change: Option<&T>) {
     if let Some(value) = change {
         place.clone_from(value);
     }
@@ -322,14 +323,14 @@ impl Backend {
         let update = Update {
             pid: self.pid,
             born: changed(&self.born, &old.born),
-            session: changed(&self.session, &old.session),
+            session: changed(&self.session, &old.session).map(Box::new),
             activity: changed(&self.activity, &old.activity),
             counters: (self.counters != old.counters)
                 .then(|| Box::new(self.counters.changes_since(&old.counters))),
             details: replaced(Some(&self.details), Some(&old.details)),
             ledger: replaced(self.ledger.as_ref(), old.ledger.as_ref()),
             contexts: replaced(self.contexts.as_ref(), old.contexts.as_ref()),
-            hardware: changed(&self.hardware, &old.hardware).flatten(),
+            hardware: changed(&self.hardware, &old.hardware).flatten().map(Box::new),
             exited: None,
         };
         (update != Update { pid: self.pid, ..Update::default() }).then_some(update)
@@ -337,16 +338,16 @@ impl Backend {
 
     pub fn apply(&mut self, update: &Update) {
         self.pid = update.pid;
-        assign(&mut self.born, &update.born);
-        assign(&mut self.session, &update.session);
-        assign(&mut self.activity, &update.activity);
-        assign(&mut self.details, &update.details);
+        assign(&mut self.born, update.born.as_ref());
+        assign(&mut self.session, update.session.as_deref());
+        assign(&mut self.activity, update.activity.as_ref());
+        assign(&mut self.details, update.details.as_ref());
         if let Some(changes) = &update.counters {
             self.counters.apply(changes);
         }
         self.ledger = update.ledger.clone().or(self.ledger.take());
         self.contexts = update.contexts.clone().or(self.contexts.take());
-        self.hardware = update.hardware.or(self.hardware);
+        self.hardware = update.hardware.as_deref().copied().or(self.hardware);
     }
 
     /// What it was running when its contexts were read.

@@ -42,7 +42,7 @@ impl Time {
 
     /// The time that has passed since `earlier`, or zero if that is later.
     pub fn since(self, earlier: Self) -> Duration {
-        self.0.duration_since(earlier.0).try_into().unwrap_or_default()
+        self.0.duration_since(earlier.0.min(self.0)).unsigned_abs()
     }
 
     /// Negative if `other` is later.

@@ -113,6 +113,9 @@ pub struct History {
     departed: VecDeque<(Time, Pid)>,
     pub stacks: VecDeque<(Time, Growth)>,
     now: Time,
+    /// When the period that rates are over began, and how far back in it the ticks reach.
+    rate_start: Time,
+    watched_since: Time,
 }
 
 fn period_start(time: Time) -> Time {
@@ -121,7 +124,8 @@ fn period_start(time: Time) -> Time {
 
 impl History {
     pub(super) fn starting_from(state: &State, at: Time) -> Self {
-        let mut history = Self { now: at, ..Self::default() };
+        let mut history = Self::default();
+        history.advance(at);
         for backend in state.backends.values() {
             let update = backend.update_since(&Backend::default()).unwrap_or_default();
             history.after_update(backend, &update, state.at);
@@ -134,7 +138,7 @@ impl History {
             self.processes.remove(&update.pid);
         } else if update.counters.is_some()
             && let Some(ProcessHistory { marks, .. }) = self.processes.get_mut(&update.pid)
-            && marks[1].is_none_or(|(marked, _)| marked < period_start(at))
+            && marks[1].is_none_or(|(marked, _)| at.since(marked) >= RATE_PERIOD)
         {
             *marks = [marks[1], Some((period_start(at), backend.counters))];
         }
@@ -190,7 +194,7 @@ impl History {
             cost_us: sum([self.cluster.at(at).map_or(0, |last| last.cost_us), tick.cost_us]),
         };
         self.cluster.push(at, sample);
-        self.now = at;
+        self.advance(at);
 
         self.stacks
             .extend(tick.growth.iter().filter(|growth| growth.pid != 0).map(|growth| (at, growth.clone())));
@@ -207,6 +211,12 @@ impl History {
                 self.processes.remove(&pid);
             }
         }
+    }
+
+    fn advance(&mut self, now: Time) {
+        let start = period_start(now) - RATE_PERIOD;
+        (self.now, self.rate_start) = (now, start);
+        self.watched_since = self.cluster.from(start).map_or(start, |(since, _)| since);
     }
 
     pub fn of_process(&self, pid: Pid) -> Option<&ProcessHistory> {
@@ -229,11 +239,12 @@ impl History {
 
     /// How fast one of a backend's counts has lately been rising, per second.
     pub fn rate(&self, backend: &Backend, count: impl Fn(&Counters) -> u64) -> f64 {
-        let start = period_start(self.now) - RATE_PERIOD;
         let marks =
             self.of_process(backend.pid).into_iter().flat_map(|process| process.marks.iter().flatten());
-        let Some((_, then)) = marks.into_iter().find(|(marked, _)| *marked >= start) else { return 0.0 };
-        let watched_since = self.cluster.from(start).map_or(start, |(since, _)| since).max(backend.born.at);
+        let Some((_, then)) = marks.into_iter().find(|(marked, _)| *marked >= self.rate_start) else {
+            return 0.0;
+        };
+        let watched_since = self.watched_since.max(backend.born.at);
         count(&backend.counters).saturating_sub(count(then)) as f64
             / self.now.since(watched_since).as_secs_f64().max(0.1)
     }

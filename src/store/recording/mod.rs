@@ -3,18 +3,21 @@
 mod cursor;
 mod file;
 mod lines;
+mod parallel;
 mod reader;
 mod recent_ticks;
 mod reformatted;
+mod sequence;
 mod writer;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    cursor::{Cursor, Entry},
+    cursor::Cursor,
     file::{create_private, create_private_directory, is_compressed},
     reader::{ClockPeriod, Recording},
     recent_ticks::RecentTicks,
+    sequence::Entry,
     writer::Writer,
 };
 use crate::domain::{

@@ -1,9 +1,7 @@
 //! Backends or statements, as a table for a spreadsheet or a database.
 
-use std::{
-    fmt::{self, Write as _},
-    io::Write,
-};
+use core::fmt::NumBuffer;
+use std::io::Write;
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -18,7 +16,7 @@ use crate::view::{
 use crate::{
     domain::{
         records::{Session, Statement},
-        text::{Text, or_blank},
+        text::or_blank,
     },
     explain::model::holder_of,
 };
@@ -26,13 +24,35 @@ use crate::{
 /// A spreadsheet would run a cell that starts with one of these as a formula.
 const FORMULA_STARTS: [char; 8] = ['=', '+', '-', '@', '＝', '＋', '－', '＠'];
 
-fn write_cell(value: &Value, cell: &mut String) -> fmt::Result {
-    match value {
-        Value::Text(text) | Value::Absent(text) if text.trim_start().starts_with(FORMULA_STARTS) => {
-            write!(cell, "'{text}")
+/// Writes a table, one whole row at a time, which is what the csv crate is fastest at.
+struct Table<W: Write> {
+    writer: csv::Writer<W>,
+    row: csv::ByteRecord,
+}
+
+impl<W: Write> Table<W> {
+    fn new<'a>(out: W, names: impl Iterator<Item = &'a str>) -> Result<Self> {
+        let mut writer = csv::WriterBuilder::new().buffer_capacity(1 << 16).from_writer(out);
+        writer.write_record(names)?;
+        Ok(Self { writer, row: csv::ByteRecord::new() })
+    }
+
+    /// `first` are the cells that no user had a hand in.
+    fn write_row(&mut self, first: &[&str], values: impl Iterator<Item = Value>) -> Result<()> {
+        self.row.clear();
+        self.row.extend(first);
+        for value in values {
+            let mut push = |cell: &str| self.row.push_field(cell.as_bytes());
+            match (&value, value.number()) {
+                (_, Some(number)) => push(number.format_into(&mut NumBuffer::new())),
+                (Value::Text(text) | Value::Absent(text), _) => match text.one_line() {
+                    line if line.trim_start().starts_with(FORMULA_STARTS) => push(&format!("'{line}")),
+                    line => push(&line),
+                },
+                _ => push(""),
+            }
         }
-        Value::Text(text) | Value::Absent(text) => write!(cell, "{text}"),
-        figure => figure.number().map_or(Ok(()), |number| write!(cell, "{number}")),
+        Ok(self.writer.write_byte_record(&self.row)?)
     }
 }
 
@@ -45,19 +65,15 @@ pub enum Rows {
     Statements,
 }
 
-fn text(text: Option<&Text>) -> Value {
-    text.cloned().map_or(Value::Unknown, Value::Text)
-}
-
 /// A column's name, and how it is read.
 type StatementColumn = (&'static str, fn(&Statement) -> Value);
 
 const STATEMENT_COLUMNS: [StatementColumn; 13] = [
     ("pid", |run| Value::Id(run.pid.into())),
-    ("user", |run| text(run.session.user.as_ref())),
-    ("role", |run| text(run.session.current_role())),
-    ("database", |run| text(run.session.database.as_ref())),
-    ("application", |run| text(run.session.application.as_ref())),
+    ("user", |run| Value::of_text(run.session.user.as_ref())),
+    ("role", |run| Value::of_text(run.session.current_role())),
+    ("database", |run| Value::of_text(run.session.database.as_ref())),
+    ("application", |run| Value::of_text(run.session.application.as_ref())),
     ("tags", |run| {
         Value::Text(run.tags.iter().map(|(key, value)| format!("{key}={value}")).join(",").into())
     }),
@@ -66,28 +82,21 @@ const STATEMENT_COLUMNS: [StatementColumn; 13] = [
     ("dynamic_shared_bytes", |run| Value::Bytes(run.dsm_bytes)),
     ("temp_bytes", |run| Value::Bytes(run.work.temp_bytes)),
     ("workers", |run| Value::Count(run.workers.into())),
-    ("holder", |run| text(holder_of(run).map(|holder| holder.name).as_ref())),
-    ("query", |run| text(run.query.as_ref())),
+    ("holder", |run| Value::of_text(holder_of(run).map(|holder| holder.name).as_ref())),
+    ("query", |run| Value::of_text(run.query.as_ref())),
 ];
 
 /// Runs that were recorded only in sum are one row, with the figures of their largest.
 fn write_statements(reading: &Reading, out: impl Write) -> Result<()> {
-    let mut table = csv::Writer::from_writer(out);
-    table.write_record(
-        ["started", "ended", "query_id", "runs"].into_iter().chain(STATEMENT_COLUMNS.map(|(name, _)| name)),
-    )?;
-    let mut cell = String::new();
-    let mut write = |run: &Statement, runs: u64| -> Result<()> {
-        let ended = run.ended.map(|ended| ended.rfc3339());
-        for field in [run.started.rfc3339(), or_blank(ended), or_blank(run.query_id), runs.to_string()] {
-            table.write_field(field)?;
-        }
-        for (_, read) in STATEMENT_COLUMNS {
-            cell.clear();
-            write_cell(&read(run), &mut cell)?;
-            table.write_field(&cell)?;
-        }
-        Ok(table.write_record(None::<&str>)?)
+    let names = ["started", "ended", "query_id", "runs"].into_iter();
+    let mut table = Table::new(out, names.chain(STATEMENT_COLUMNS.map(|(name, _)| name)))?;
+    let mut write = |run: &Statement, runs: u64| {
+        let ended = or_blank(run.ended.map(|ended| ended.rfc3339()));
+        let first = [run.started.rfc3339(), ended, or_blank(run.query_id), runs.to_string()];
+        table.write_row(
+            &first.each_ref().map(String::as_str),
+            STATEMENT_COLUMNS.iter().map(|(_, read)| read(run)),
+        )
     };
     let (model, _) = reading.fold(|_, tick, _| {
         tick.statements.iter().filter(|run| run.ended.is_some()).try_for_each(|run| write(run, 1))?;
@@ -105,7 +114,7 @@ fn write_statements(reading: &Reading, out: impl Write) -> Result<()> {
         })
     })?;
     model.state.running.values().try_for_each(|run| write(run, 1))?;
-    Ok(table.flush()?)
+    Ok(table.writer.flush()?)
 }
 
 pub fn write(reading: &Reading, rows: Rows, out: impl Write) -> Result<()> {
@@ -117,9 +126,8 @@ pub fn write(reading: &Reading, rows: Rows, out: impl Write) -> Result<()> {
 
 fn write_backends(reading: &Reading, out: impl Write) -> Result<()> {
     let columns = COLUMNS.iter().filter(|column| column.kind != Kind::Chart).collect_vec();
-    let mut table = csv::Writer::from_writer(out);
-    table.write_record(["time"].into_iter().chain(columns.iter().map(|column| column.name)))?;
-    let (mut is_first, mut cell) = (true, String::new());
+    let mut table = Table::new(out, ["time"].into_iter().chain(columns.iter().map(|column| column.name)))?;
+    let mut is_first = true;
     reading.fold(|model, tick, departed| {
         let (time, backends) = (tick.at.rfc3339(), &model.state.backends);
         let current = match std::mem::take(&mut is_first) {
@@ -132,15 +140,9 @@ fn write_backends(reading: &Reading, out: impl Write) -> Result<()> {
                 .collect(),
         };
         for backend in departed.iter().chain(current) {
-            table.write_field(&time)?;
-            for column in &columns {
-                cell.clear();
-                write_cell(&(column.value)(model, backend), &mut cell)?;
-                table.write_field(&cell)?;
-            }
-            table.write_record(None::<&str>)?;
+            table.write_row(&[&time], columns.iter().map(|column| (column.value)(model, backend)))?;
         }
         Ok(())
     })?;
-    Ok(table.flush()?)
+    Ok(table.writer.flush()?)
 }

@@ -152,6 +152,6 @@ impl Player {
     }
 
     pub fn gaps(&self) -> &[Time] {
-        &self.cursor.gaps
+        self.cursor.gaps()
     }
 }

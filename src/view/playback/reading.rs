@@ -3,8 +3,6 @@
 use std::{
     io::{self, IsTerminal},
     ops::RangeInclusive,
-    sync::mpsc,
-    thread,
     time::{Duration, Instant},
 };
 
@@ -16,10 +14,8 @@ use crate::{
         units::{Time, TypedTime},
     },
     explain::model::{Model, State},
-    store::recording::{ClockPeriod, Cursor, Entry, Recording},
+    store::recording::{ClockPeriod, Entry, Recording},
 };
-
-const BATCH: usize = 16;
 
 pub struct Reading {
     periods: Vec<ClockPeriod>,
@@ -33,11 +29,16 @@ struct Progress {
 }
 
 impl Progress {
-    fn show(&mut self, share: impl FnOnce() -> f64) {
+    fn new() -> Self {
+        let due = io::stderr().is_terminal().then(|| Instant::now() + Duration::from_millis(500));
+        Self { due, shown: false }
+    }
+
+    fn show(&mut self, share: f64) {
         if let Some(due) = self.due.as_mut().filter(|due| **due <= Instant::now()) {
             *due = Instant::now() + Duration::from_millis(200);
             self.shown = true;
-            eprint!("\rreading {:.0}%", 100.0 * share());
+            eprint!("\rreading {:.0}%", 100.0 * share);
         }
     }
 }
@@ -48,42 +49,6 @@ impl Drop for Progress {
             eprint!("\r{:12}\r", "");
         }
     }
-}
-
-/// Passes `take` each entry up to the time `end`, while another thread parses the next ones.
-fn read_ahead(
-    cursor: &mut Cursor,
-    end: Time,
-    mut take: impl FnMut(&Entry<State>) -> Result<()>,
-) -> Result<()> {
-    thread::scope(|scope| {
-        let (parsed, batches) = mpsc::sync_channel(2);
-        // The allocator is much faster where the thread that took the memory frees it.
-        let (used, to_free) = mpsc::channel();
-        let parser = scope.spawn(move || {
-            let mut progress = Progress {
-                due: io::stderr().is_terminal().then(|| Instant::now() + Duration::from_millis(500)),
-                shown: false,
-            };
-            loop {
-                let entries = std::iter::from_fn(|| cursor.next().transpose());
-                let wanted =
-                    entries.take_while(|entry| !matches!(entry, Ok(Entry::Tick(tick)) if tick.at > end));
-                let batch: Vec<Entry<State>> = wanted.take(BATCH).collect::<Result<_>>()?;
-                let is_last = batch.len() < BATCH;
-                if parsed.send(batch).is_err() || is_last {
-                    return Ok(());
-                }
-                to_free.try_iter().for_each(drop);
-                progress.show(|| cursor.progress());
-            }
-        });
-        for batch in batches {
-            batch.iter().try_for_each(&mut take)?;
-            let _ = used.send(batch);
-        }
-        parser.join().expect("the parser does not panic")
-    })
 }
 
 impl Reading {
@@ -114,9 +79,11 @@ impl Reading {
         mut visit: impl FnMut(&Model, &Tick, Vec<Backend>) -> Result<()>,
     ) -> Result<(Model, Vec<Time>)> {
         let (mut model, mut departed, mut has_begun) = (Model::default(), Vec::new(), false);
-        let mut take = |entry: &Entry<State>| {
+        let mut progress = Progress::new();
+        let mut take = |entry: Entry<State, &Tick>, share| {
+            progress.show(share);
             match entry {
-                Entry::State(header, state) => departed.extend(model.restore(state.clone(), header.at)),
+                Entry::State(header, state) => departed.extend(model.restore(state, header.at)),
                 Entry::Tick(tick) if tick.at < *self.times.start() => {
                     // After the clock was set back, such ticks can come in the middle of the stretch.
                     let past = has_begun.then(|| model.state.past.clone());
@@ -138,11 +105,11 @@ impl Reading {
         let mut gaps = Vec::new();
         for period in &self.periods {
             if period.range.start() <= self.times.end() && self.times.start() <= period.range.end() {
-                let mut cursor = period.recording.at(*self.times.start())?;
-                read_ahead(&mut cursor, *self.times.end(), &mut take)?;
-                gaps.extend(cursor.gaps);
+                let cursor = period.recording.at(*self.times.start())?;
+                gaps.extend(cursor.read_until(*self.times.end(), &mut take)?);
             }
         }
+        drop(progress);
         ensure!(has_begun, "the recording has no tick between those times");
         for gap in &gaps {
             log::warn!(

@@ -7,7 +7,6 @@ use super::{
 use crate::{
     domain::{
         records::{Backend, Counters, Hardware, Ledger, Pid},
-        text::Text,
         units::MB,
     },
     explain::model::Model,
@@ -60,7 +59,7 @@ pub const COLUMNS: [Column; 22] = [
         kind: Kind::Text,
         in_json: true,
         help: "The role that logged in",
-        value: |_, backend| text(&backend.session.user),
+        value: |_, backend| Value::of_text(backend.session.user.as_ref()),
     },
     Column {
         name: "database",
@@ -70,7 +69,7 @@ pub const COLUMNS: [Column; 22] = [
         kind: Kind::Text,
         in_json: true,
         help: "The database that it is connected to",
-        value: |_, backend| text(&backend.session.database),
+        value: |_, backend| Value::of_text(backend.session.database.as_ref()),
     },
     Column {
         name: "application",
@@ -80,7 +79,7 @@ pub const COLUMNS: [Column; 22] = [
         kind: Kind::Text,
         in_json: true,
         help: "Its application_name",
-        value: |_, backend| text(&backend.session.application),
+        value: |_, backend| Value::of_text(backend.session.application.as_ref()),
     },
     Column {
         name: "state",
@@ -90,7 +89,7 @@ pub const COLUMNS: [Column; 22] = [
         kind: Kind::Text,
         in_json: true,
         help: "As in pg_stat_activity",
-        value: |_, backend| text(&backend.activity.state),
+        value: |_, backend| Value::of_text(backend.activity.state.as_ref()),
     },
     Column {
         name: "private_bytes",
@@ -244,7 +243,7 @@ pub const COLUMNS: [Column; 22] = [
         kind: Kind::Text,
         in_json: false,
         help: "The name whose contexts add up to the most",
-        value: |_, backend| text(&backend.contexts.as_ref().and_then(|contexts| contexts.largest()).cloned()),
+        value: |_, backend| Value::of_text(backend.contexts.as_ref().and_then(|contexts| contexts.largest())),
     },
     Column {
         name: "kind",
@@ -254,7 +253,7 @@ pub const COLUMNS: [Column; 22] = [
         kind: Kind::Text,
         in_json: true,
         help: "As backend_type in pg_stat_activity",
-        value: |_, backend| text(&backend.session.kind),
+        value: |_, backend| Value::of_text(backend.session.kind.as_ref()),
     },
     Column {
         name: "query",
@@ -272,7 +271,7 @@ pub const COLUMNS: [Column; 22] = [
 const DETAILS: [(&str, Read); 20] = [
     ("container_pid", |_, backend| pid(backend.born.inner_pid)),
     ("leader_pid", |_, backend| pid(backend.session.leader)),
-    ("client", |_, backend| text(&backend.session.client)),
+    ("client", |_, backend| Value::of_text(backend.session.client.as_ref())),
     ("anon_bytes", |_, backend| Value::Bytes(backend.counters.anon)),
     ("file_bytes", |_, backend| Value::Bytes(backend.counters.file)),
     ("shmem_bytes", |_, backend| Value::Bytes(backend.counters.shmem)),
@@ -305,10 +304,6 @@ pub fn position(name: &str) -> usize {
 
 pub fn for_json() -> impl Iterator<Item = (&'static str, Read)> {
     COLUMNS.iter().filter(|column| column.in_json).map(|column| (column.name, column.value)).chain(DETAILS)
-}
-
-fn text(text: &Option<Text>) -> Value {
-    text.clone().map_or_else(|| Value::Absent(Text::default()), Value::Text)
 }
 
 fn pid(pid: Option<Pid>) -> Value {

@@ -35,6 +35,10 @@ pub enum Value {
 }
 
 impl Value {
+    pub fn of_text(text: Option<&Text>) -> Self {
+        text.cloned().map_or_else(|| Self::Absent(Text::default()), Self::Text)
+    }
+
     /// For a group of backends: figures add up, and a text stays only if all share it.
     pub fn merge(self, other: Self) -> Self {
         use Value::*;
