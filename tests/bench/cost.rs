@@ -290,21 +290,18 @@ pub fn call_tracing() {
     }
 }
 
+/// In nanoseconds.
+pub fn page_fault() -> f64 {
+    let touch = |_| {
+        memmap2::MmapMut::map_anon(1000 * 4096).unwrap().iter_mut().step_by(4096).for_each(|byte| *byte = 1)
+    };
+    milliseconds(|| (0..40).for_each(touch)) * 25.0
+}
+
 pub fn bystanders() {
     let cluster = Cluster::start(&["max_connections = 1100"]);
     let system_call =
         || milliseconds(|| (0..1_000_000).for_each(|_| _ = std::hint::black_box(nix::unistd::getppid())));
-    let page_fault = || {
-        milliseconds(|| {
-            (0..40).for_each(|_| {
-                memmap2::MmapMut::map_anon(1000 * 4096)
-                    .unwrap()
-                    .iter_mut()
-                    .step_by(4096)
-                    .for_each(|byte| *byte = 1)
-            })
-        }) * 25.0
-    };
     let hooks = mapping_hooks(&cluster);
     let calls = hooks.iter().map(|hook| ("system call", &system_call as &dyn Fn() -> f64, *hook));
     for (name, nanoseconds, hook) in calls.chain([("page fault", &page_fault as &dyn Fn() -> f64, hooks[0])])

@@ -1,9 +1,11 @@
 //! The measurements behind docs/performance.md. Run by scripts/bench, which says how.
 
 mod cost;
+mod fleet;
 mod guard;
 mod recordings;
 mod scale;
+mod statements;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -56,7 +58,7 @@ fn memory(pid: u32) -> f64 {
     (proc_bytes(pid, "status", "VmRSS") + maps.values().sum::<u64>()) as f64 / MB as f64
 }
 
-const BENCHMARKS: [(&str, fn()); 12] = [
+const BENCHMARKS: [(&str, fn()); 15] = [
     ("default-mode", cost::default_mode),
     ("call-tracing", cost::call_tracing),
     ("bystanders", cost::bystanders),
@@ -65,6 +67,9 @@ const BENCHMARKS: [(&str, fn()); 12] = [
     ("5000-backends", || scale::backends(5000)),
     ("churn", scale::churn),
     ("large-backends", scale::large_backends),
+    ("large-statements", statements::large),
+    ("50-clusters", || fleet::clusters(50)),
+    ("size", recordings::sizing),
     ("long-recording", recordings::long_recording),
     ("page", recordings::page),
     ("healthy", || scale::soak(10)),

@@ -13,59 +13,72 @@ use super::{
     *,
 };
 
-fn lines_of(recording: &Path) -> Vec<Value> {
-    fs::read_to_string(recording).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+/// Lines of a recording that can be written again at any other time.
+struct Template {
+    /// What lies between the quotation marks, with the time that it is, if it is one.
+    pieces: Vec<(String, Option<Timestamp>)>,
 }
 
-fn shift_times(value: &mut Value, by: SignedDuration) {
-    match value {
-        Value::String(text) => {
-            if let Ok(time) = text.parse::<Timestamp>() {
-                *text = (time + by).to_string();
+impl Template {
+    fn new(text: &str) -> Self {
+        let time = |piece: &str| piece.ends_with('Z').then(|| piece.parse().ok()).flatten();
+        let mut pieces = vec![(String::new(), None)];
+        for piece in text.split_inclusive('"') {
+            let (text, at) = pieces.last_mut().unwrap();
+            *at = piece.strip_suffix('"').and_then(time);
+            match at {
+                Some(_) => pieces.push(("\"".to_owned(), None)),
+                None => *text += piece,
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| shift_times(item, by)),
-        Value::Object(fields) => fields.values_mut().for_each(|field| shift_times(field, by)),
-        _ => {}
+        Self { pieces }
+    }
+
+    /// As one segment, whose header has the time `start`.
+    fn write(&self, start: Timestamp, file: &fs::File) {
+        let by = start.duration_since(self.pieces[0].1.unwrap());
+        let mut bytes = Vec::new();
+        for (text, time) in &self.pieces {
+            bytes.extend(text.as_bytes());
+            time.iter().for_each(|time| write!(bytes, "{}", *time + by).unwrap());
+        }
+        zstd::stream::copy_encode(&bytes[..], file, 3).unwrap();
     }
 }
 
-/// A real minute, repeated with later times. `outage` takes the place of ten of them.
+/// A real minute, repeated up to now. `outage` takes the place of ten of them.
 fn write_hours(minute: &Path, outage: Option<&Path>, path: &Path, hours: i64) {
-    let lines = lines_of(minute);
-    let second_header = lines.iter().rposition(|line| line["pgmemtrace"] == 1).unwrap();
-    let without_time = |tick: &Value| tick.to_string().split_once(',').unwrap().1.to_owned();
-    let ticks: Vec<String> = lines[3..second_header].iter().map(without_time).collect();
-    let state = lines[second_header + 1].to_string();
-    let start = |lines: &[Value]| lines[0].text("at").parse::<Timestamp>().unwrap();
-    let at = |seconds: i64| Timestamp::from_second(start(&lines).as_second() - 86_400 + seconds).unwrap();
-    let (file, mut resumes) = (fs::File::create(path).unwrap(), false);
-    for first in (0..3600 * hours).step_by(60) {
-        let mut frame = zstd::Encoder::new(&file, 3).unwrap();
-        if let Some(outage) = outage.filter(|_| first % (360 * hours) == 180 * hours) {
-            let mut lines = lines_of(outage);
-            let by = at(first).duration_since(start(&lines));
-            for line in &mut lines {
-                shift_times(line, by);
-                writeln!(frame, "{line}").unwrap();
-            }
-            resumes = true;
-        } else {
-            let is_first = if std::mem::take(&mut resumes) { r#","first":true"# } else { "" };
-            write!(frame, "{{\"pgmemtrace\":1,\"at\":\"{}\"{is_first}}}\n{state}\n", at(first)).unwrap();
-            for (second, tick) in (first..first + 60).zip(ticks.iter().cycle()) {
-                writeln!(frame, "{{\"at\":\"{}\",{tick}", at(second)).unwrap();
-            }
-        }
-        frame.finish().unwrap();
+    let text = fs::read_to_string(minute).unwrap();
+    let lines = Vec::from_iter(text.split_inclusive('\n'));
+    let second_header = lines.iter().rposition(|line| line.starts_with(r#"{"pgmemtrace""#)).unwrap();
+    // The first tick brings every process, so the state at the minute's end takes its place.
+    let segment = |header: &str| {
+        Template::new(&[header, lines[second_header + 1], &lines[3..second_header].concat()].concat())
+    };
+    let (resuming, following) = (segment(lines[0]), segment(&lines[0].replace(r#","first":true"#, "")));
+    let outage = outage.map(|path| Template::new(&fs::read_to_string(path).unwrap()));
+    let (file, minutes) = (fs::File::create(path).unwrap(), 60 * hours);
+    let start = Timestamp::now() - SignedDuration::from_mins(minutes);
+    for minute in 0..minutes {
+        let template = match (&outage, minute % (minutes / 10) - minutes / 20) {
+            (Some(outage), 0) => outage,
+            (Some(_), 1) => &resuming,
+            _ => &following,
+        };
+        template.write(start + SignedDuration::from_mins(minute), &file);
     }
 }
 
-fn record_busy_minute(cluster: &Cluster) -> PathBuf {
-    let (_load, minute) = (busy(cluster, 200), cluster.path("minute.jsonl"));
+fn record_minute(cluster: &Cluster) -> PathBuf {
+    let minute = cluster.path("minute.jsonl");
     pause(2000);
     run(cluster.tool(&["record", "--duration", "63s", "-o"]).arg(&minute));
     minute
+}
+
+fn record_busy_minute(cluster: &Cluster) -> PathBuf {
+    let _load = busy(cluster, 200);
+    record_minute(cluster)
 }
 
 /// Many different statements beside the busy backends, and then a death.
@@ -110,8 +123,8 @@ pub fn long_recording() {
     for hours in [1, 24] {
         let path = cluster.path("long.jsonl.zst");
         write_hours(&minute, None, &path, hours);
-        let times = [0.1, 0.3, 0.5, 0.7, 0.9]
-            .map(|share| format!("{}s ago", 86_400 - (share * 3600.0 * hours as f64) as i64));
+        let times =
+            [0.1, 0.3, 0.5, 0.7, 0.9].map(|share| format!("{}s ago", (share * 3600.0 * hours as f64) as i64));
         let open = |time: &String| {
             let mut terminal = Terminal::open(pgmemtrace(["replay", "--at", time]).arg(&path), 200, 50);
             terminal.wait_for("q quit");
@@ -152,4 +165,25 @@ pub fn long_recording() {
     run(cluster.tool(&["record", "--duration", "1s", "--max-size", "4MB", "--dir"]).arg(&directory));
     let thinned = size(&directory.join("recording-20200101T000000.000Z.thin.jsonl.zst")) / MB as f64;
     println!("an hour thins to {thinned:.2} MB, and so a week to {:.0} MB", thinned * 168.0);
+}
+
+/// Twenty clients sort, hash and gather arrays, three times a second between them.
+pub fn sizing() {
+    let cluster = cluster(20, &["work_mem = 32MB", "max_parallel_workers_per_gather = 0"]);
+    let script = "\\set rows random(20000, 100000)\n\\set kind random(1, 3)\n\\if :kind = 1
+        SELECT filler FROM pgbench_accounts WHERE aid < :rows ORDER BY hashint4(aid) OFFSET :rows;\n\\elif :kind = 2
+        SELECT count(DISTINCT n) FROM (SELECT count(*) n FROM pgbench_accounts WHERE aid < :rows GROUP BY filler || aid) s;\n\\else
+        SELECT cardinality(array_agg(filler)) FROM pgbench_accounts WHERE aid < :rows;\n\\endif\n";
+    let load = cluster.load(20, script, &["-R", "3"]);
+    let (minute, path) = (record_minute(&cluster), cluster.path("long.jsonl.zst"));
+    drop(load);
+    for hours in [1, 168] {
+        write_hours(&minute, None, &path, hours);
+        println!("{hours} h, {:.0} MB", size(&path) / MB as f64);
+        for arguments in [&["report"][..], &["size", "--set", "work_mem=8MB"], &["size", "--memory", "300MB"]]
+        {
+            let took = milliseconds(|| run(pgmemtrace(arguments).arg(&path).stdout(Stdio::null())));
+            println!("{}: {:.1} s", arguments.join(" "), took / 1e3);
+        }
+    }
 }

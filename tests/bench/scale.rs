@@ -24,7 +24,7 @@ pub fn busy(cluster: &Cluster, clients: u32) -> Guard {
     cluster.load(clients, BUSY, &["-R", &(5 * clients).to_string()])
 }
 
-fn timed(runs: usize, mut command: impl FnMut() -> Command) -> Spread {
+pub fn timed(runs: usize, mut command: impl FnMut() -> Command) -> Spread {
     Spread::of((0..runs).map(|_| milliseconds(|| run(command().stdout(Stdio::null())))))
 }
 
