@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, process::Command};
 
 use libbpf_cargo::SkeletonBuilder;
 
-const OBJECTS: [&str; 2] = ["tracer", "calls"];
+const OBJECTS: [&str; 3] = ["router", "tracer", "calls"];
 
 /// `$CLANG`, or else the newest that is installed: distributions name it by version.
 fn clang() -> String {

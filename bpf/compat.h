@@ -80,9 +80,19 @@ enum { NR_MMAP = 222, NR_MUNMAP = 215, NR_BRK = 214, NR_MREMAP = 216, NR_EXIT_GR
 #define SYSCALL_ARG4(r) REGISTER(r, r10, regs[3])
 #define SYSCALL_ARG5(r) REGISTER(r, r8, regs[4])
 
+static __always_inline bool is_mapping_call(long number)
+{
+	return number == NR_BRK || number == NR_MMAP || number == NR_MUNMAP || number == NR_MREMAP;
+}
+
 static __always_inline struct task_struct *current_task()
 {
 	return (struct task_struct *)bpf_get_current_task();
+}
+
+static __always_inline int current_tgid()
+{
+	return bpf_get_current_pid_tgid() >> 32;
 }
 
 /* The registers that the current task entered the kernel with. */

@@ -52,6 +52,8 @@ int read_counters(struct bpf_iter__task *context)
 		member = adopt(task);
 	if (!member)
 		return 0;
+	/* A recorder that was being replaced may have claimed it last. */
+	claim_route(tgid);
 
 	__u64 print = fingerprint(task, mm);
 	if (print == member->fingerprint && !report_all)

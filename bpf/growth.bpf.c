@@ -72,34 +72,10 @@ static __always_inline void mark_creep(struct member *member, __u64 now)
 	bpf_ringbuf_submit(event, wakeup(1));
 }
 
-/* Up to here a CPU folds its share into the shared count at least every 256 kB. */
-#define SMALL_BATCH_CPUS 32
-
-/* For each CPU, on a cache line of its own: the address space that it looked at last, and its shared counts then. */
-struct last_seen {
-	__u64 mm, counts, padding[6];
-} last_seen[SMALL_BATCH_CPUS] __attribute__((aligned(64)));
-
-/* Most faults on the host leave the shared counts as they were, and need no lookup at all. */
-static __always_inline bool counts_have_moved(struct mm_struct *mm)
-{
-	if (!rss_is_percpu() || possible_cpus > SMALL_BATCH_CPUS)
-		return 1;
-	__u64 counts = RSS_ROUGH(mm, RSS_ANON) + ((__u64)RSS_ROUGH(mm, RSS_SHMEM) << 32);
-	struct last_seen *last = &last_seen[bpf_get_smp_processor_id() % SMALL_BATCH_CPUS];
-	if (last->counts == counts && last->mm == (__u64)mm)
-		return 0;
-	last->counts = counts;
-	last->mm = (__u64)mm;
-	return 1;
-}
-
-/* Unlike a fault tracepoint, this sees growth inside system calls, and exists on arm64. */
+/* Unlike a fault tracepoint, this sees growth inside system calls, and exists on arm64. The router calls it. */
 SEC("tp_btf/rss_stat")
 int BPF_PROG(on_rss_change, struct mm_struct *mm, int counter)
 {
-	if (!counts_have_moved(mm))
-		return 0;
 	struct member *member = find_member(current_tgid());
 	if (!member || member->mm != (__u64)mm)
 		return 0;

@@ -125,11 +125,6 @@ static __always_inline void count_call(struct member *member, long number, void 
 		follow_statement();
 }
 
-static __always_inline bool is_mapping_call(long number)
-{
-	return number == NR_BRK || number == NR_MMAP || number == NR_MUNMAP || number == NR_MREMAP;
-}
-
 /* Each of the four calls takes the lock for writing once. No other system call pays for this. */
 SEC("tp_btf/mmap_lock_start_locking")
 int BPF_PROG(on_mmap_lock, struct mm_struct *mm, bool write)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pids.h"
+#include "routes.h"
 #include "rss.h"
 
 #define MAX_MEMBERS 16384
@@ -68,6 +69,8 @@ struct {
 	__uint(max_entries, RING_BYTES);
 } events SEC(".maps");
 
+const volatile __u8 own_route;
+
 struct cluster cluster;
 int postmaster_tgid;
 __u64 postmaster_task;
@@ -93,6 +96,14 @@ static __always_inline __u64 private_bytes(struct mm_struct *mm)
 	return pages_to_bytes(RSS_EXACT(mm, RSS_ANON)) + pages_to_bytes(RSS_EXACT(mm, RSS_SWAP));
 }
 
+/* Has the router pass the events of this process on to this cluster's programs. */
+static __always_inline void claim_route(__u32 tgid)
+{
+	__u8 *route = route_of(tgid);
+	if (route && *route != own_route)
+		*route = own_route;
+}
+
 static __always_inline struct member *adopt(struct task_struct *task)
 {
 	__u32 tgid = task->tgid;
@@ -112,6 +123,7 @@ static __always_inline struct member *adopt(struct task_struct *task)
 	member->inherited = member->checked < USUALLY_INHERITED ? member->checked : USUALLY_INHERITED;
 	__sync_fetch_and_add(&all_private, member->checked - member->inherited);
 	member->mm = (__u64)mm; /* last: the fault hook ignores the member until this is set */
+	claim_route(tgid);
 	return member;
 }
 
@@ -124,6 +136,9 @@ static __always_inline void note_most_held()
 static __always_inline void disown(int tgid, struct member *member)
 {
 	__sync_fetch_and_add(&all_private, member->inherited - member->checked);
+	__u8 *route = route_of(tgid);
+	if (route && *route == own_route)
+		*route = 0;
 	bpf_map_delete_elem(&pids_by_inner, &member->inner_pid);
 	bpf_map_delete_elem(&members, &tgid);
 }

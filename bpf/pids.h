@@ -21,8 +21,3 @@ static __always_inline __u32 pid_at_level(struct task_struct *task, __u32 level)
 				      bpf_core_field_offset(struct upid, nr));
 	return number;
 }
-
-static __always_inline int current_tgid()
-{
-	return bpf_get_current_pid_tgid() >> 32;
-}

@@ -123,3 +123,33 @@ fn the_alerts_fire_when_they_should() {
             .contains("SUCCESS")
     );
 }
+
+#[test]
+fn the_hook_on_page_faults_is_attached_once_and_serves_each_cluster() {
+    let (_namespace, first) = empty_namespace();
+    let mut clusters = vec![cluster_within(first, &[]).started(), cluster_within(first, &[]).started()];
+    let directory = clusters[0].path("all");
+    let mut recorder =
+        Running::start(inside(first, &["record", "--all", "--dir"]).arg(&directory), "recording");
+    clusters.push(cluster_within(first, &[]).started());
+    clusters.iter().for_each(|_| drop(recorder.wait_for_line("PostgreSQL")));
+    let hooks = shell(&format!("cat /proc/{}/fdinfo/* || true", children(recorder.pid())[0]));
+    assert_eq!(hooks.matches("rss_stat").count(), 1, "{hooks}");
+
+    // Each statement is over too soon for anything but the hooks to see its peak.
+    let truths = Vec::from_iter(clusters.iter().zip([40, 80, 120]).map(|(cluster, megabytes)| {
+        let mut session = cluster.session();
+        session.sql(&format!("SELECT length(repeat('spike', {}))", megabytes * MB / 5));
+        (cluster.data.to_str().unwrap(), megabytes * MB)
+    }));
+    recorder.stop_inside();
+    let reports = Vec::from_iter(names_in(&directory).iter().map(|name| report(&directory.join(name))));
+    for (data, truth) in truths {
+        let report = reports.iter().find(|report| report["cluster"]["data_directory"] == data).unwrap();
+        let spikes = report.list("statements").iter().filter(|run| run.text("query").contains("repeat"));
+        let peaks = Vec::from_iter(spikes.map(|run| run.number("peak_bytes")));
+        assert_eq!(peaks.len(), 1, "{peaks:?}");
+        // The planner folds the constant, and copies it.
+        assert_near(data, peaks[0], 2 * truth, truth / 10);
+    }
+}

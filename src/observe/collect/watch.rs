@@ -20,7 +20,10 @@ use crate::{
         records::Pid,
         units::{MB, Time},
     },
-    observe::inspect::{Inspector, Look},
+    observe::{
+        inspect::{Inspector, Look},
+        process::CpuProgress,
+    },
 };
 
 /// How often the status entries of the watched backends are read.
@@ -36,6 +39,9 @@ const LONGEST_BLIND: Duration = Duration::from_millis(40);
 const LONGEST_SIGHTED: Duration = Duration::from_secs(2);
 /// A backend is left alone for this many times as long as its last look took.
 const REST: u32 = 8;
+/// Or for this many, and this long at least, while it sleeps: as on a lock, or on its client.
+const REST_ASLEEP: u32 = 200;
+const LEAST_REST_ASLEEP: Duration = Duration::from_millis(250);
 const BUDGET: Budget = Budget::new(0.05, 0.5);
 /// Until it is this old, a statement that no fault has announced may be one of a great many. Such looks have a
 /// small budget of their own, and while that is spent the polls are half as frequent.
@@ -80,6 +86,8 @@ struct Watched {
     statement: Option<Followed>,
     last_look: Instant,
     cost: Duration,
+    /// How much it had run when that look was started.
+    progress: Option<CpuProgress>,
     /// Its running total of temporary bytes at the last look.
     temp_bytes: Option<u64>,
 }
@@ -127,6 +135,11 @@ impl Watched {
         });
     }
 
+    fn may_have_news(&self) -> bool {
+        self.statement.is_some_and(|followed| followed.has_spilled_more)
+            || self.progress.as_ref().is_none_or(|progress| progress.has_slept_since() != Ok(true))
+    }
+
     /// Whether to look now. `running` is the start of the statement that it runs.
     fn is_due(&self, running: Option<Time>, now: Time) -> bool {
         let waited = self.last_look.elapsed();
@@ -139,6 +152,7 @@ impl Watched {
             Some(started) if looked_at == running => {
                 let longest = if self.is_blind { LONGEST_BLIND } else { LONGEST_SIGHTED };
                 waited >= (now.since(started) / LOOKS_PER_AGE).min(longest)
+                    && (waited >= LEAST_REST_ASLEEP.max(self.cost * REST_ASLEEP) || self.may_have_news())
             }
             Some(started) if self.is_blind && now.since(started) >= LEAST_AGE => true,
             // One more look settles the totals of the statement that has ended.
@@ -166,6 +180,7 @@ impl Watch {
             statement: None,
             last_look: Instant::now(),
             cost: Duration::ZERO,
+            progress: None,
             temp_bytes: None,
         })
     }
@@ -241,6 +256,7 @@ impl Watch {
             let is_brief = is_brief(pid, watched);
             (watched.has_grown, watched.is_being_looked_at, watched.last_look) =
                 (false, true, Instant::now());
+            watched.progress = CpuProgress::of(*pid).ok();
             self.worker.send(Job { inspector: inspector.clone(), pid: *pid, worth_reading, is_brief });
         }
     }

@@ -10,6 +10,7 @@ mod kernel_log;
 mod oom_log;
 mod polling;
 pub mod privileges;
+mod router;
 mod tracer;
 pub mod uprobes;
 

@@ -17,7 +17,12 @@ use libbpf_rs::{
 use tokio::io::{Interest, unix::AsyncFd};
 
 use self::skeleton::{TracerSkel, TracerSkelBuilder};
-use super::{KernelEvent, Sample, Sampler, bpf, events::Plain, features::Features};
+use super::{
+    KernelEvent, Sample, Sampler, bpf,
+    events::Plain,
+    features::Features,
+    router::{Route, RoutedHook},
+};
 use crate::{
     domain::{records::Pid, units::MB},
     observe::process::{Handle, PAGE_SIZE},
@@ -63,6 +68,7 @@ const PROBED_CALLS: [&str; 5] = ["brk", "mmap", "munmap", "mremap", "exit_group"
 pub struct Tracer {
     pub mapping_hook: MappingHook,
     _kprobes: Vec<Link>,
+    _route: Route,
     ring: RingBuffer<'static>,
     received: Rc<RefCell<Vec<KernelEvent>>>,
     skeleton: TracerSkel<'static>,
@@ -77,7 +83,7 @@ impl Tracer {
             std::env::var(FIRST_HOOK).ok().map(|name| MappingHook::from_str(&name, false)).transpose();
         let first = first.map_err(|error| anyhow!("{FIRST_HOOK}: {error}"))?.unwrap_or(MappingHook::MmapLock);
         if first == MappingHook::MmapLock && features.cheap_mmap_lock {
-            return Self::load_with(features, MappingHook::MmapLock).map_err(explain);
+            return Self::load_with(features, MappingHook::MmapLock);
         }
         // The older way to set a kprobe, which libbpf would fall back on, leaves it behind after a kill.
         let hooks = [MappingHook::Fentry].into_iter().chain(features.kprobes.then_some(MappingHook::Kprobes));
@@ -88,19 +94,30 @@ impl Tracer {
                 Err(error) => log::debug!("the kernel refused {hook:?}: {error:#}"),
             }
         }
-        Self::load_with(features, MappingHook::SysEnter).map_err(explain)
+        Self::load_with(features, MappingHook::SysEnter)
     }
 
-    fn load_with(features: Features, mapping_hook: MappingHook) -> libbpf_rs::Result<Self> {
+    fn load_with(features: Features, mapping_hook: MappingHook) -> Result<Self> {
+        Self::load_on(Route::take(features)?, features, mapping_hook).map_err(explain)
+    }
+
+    fn load_on(route: Route, features: Features, mapping_hook: MappingHook) -> libbpf_rs::Result<Self> {
         let mut open = TracerSkelBuilder::default().open(Box::leak(Box::new(MaybeUninit::uninit())))?;
         let constants = open.maps.rodata_data.as_deref_mut().expect("the object has constants");
         constants.page_shift = PAGE_SIZE.trailing_zeros();
         constants.possible_cpus = libbpf_rs::num_possible_cpus()? as u32;
         constants.has_task_pt_regs = features.task_pt_regs;
         constants.victim_is_task = features.victim_is_task;
+        constants.own_route = route.number;
+        open.maps.routes.reuse_fd(route.table.as_fd())?;
         open.progs.on_mmap_lock.set_autoload(mapping_hook == MappingHook::MmapLock);
         open.progs.on_syscall_entry.set_autoload(mapping_hook == MappingHook::Kprobes);
         open.progs.on_syscall.set_autoload(mapping_hook == MappingHook::SysEnter);
+        for routed in
+            [&mut open.progs.on_rss_change, &mut open.progs.on_mmap_lock, &mut open.progs.on_syscall]
+        {
+            routed.set_autoattach(false);
+        }
         let entries = open
             .open_object_mut()
             .progs_mut()
@@ -110,6 +127,16 @@ impl Tracer {
         let calls = PROBED_CALLS.iter().filter(|_| mapping_hook == MappingHook::Kprobes);
         let kprobes = calls.map(|call| skeleton.progs.on_syscall_entry.attach_ksyscall(false, call));
         let _kprobes = kprobes.collect::<Result<_, _>>()?;
+        let programs = &skeleton.progs;
+        for (hook, handler) in [
+            (RoutedHook::RssChange, &programs.on_rss_change),
+            (RoutedHook::MmapLock, &programs.on_mmap_lock),
+            (RoutedHook::Syscall, &programs.on_syscall),
+        ] {
+            if handler.autoload() {
+                route.handle(hook, handler.as_fd())?;
+            }
+        }
         skeleton.attach()?;
 
         let received = Rc::new(RefCell::new(Vec::new()));
@@ -119,7 +146,15 @@ impl Tracer {
             sink.borrow_mut().extend(KernelEvent::parse(bytes));
             0
         })?;
-        Ok(Self { mapping_hook, _kprobes, ring: ring.build()?, received, skeleton, sampled: Vec::new() })
+        Ok(Self {
+            mapping_hook,
+            _kprobes,
+            _route: route,
+            ring: ring.build()?,
+            received,
+            skeleton,
+            sampled: Vec::new(),
+        })
     }
 
     fn globals(&mut self) -> &mut bpf::bss {

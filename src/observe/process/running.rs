@@ -33,8 +33,9 @@ impl CpuProgress {
         Ok(Self::of(self.pid)?.cpu_time.saturating_sub(self.cpu_time))
     }
 
+    /// The clock is read first because that is cheap, and again because it lags while a process runs.
     pub fn has_slept_since(&self) -> Result<bool, Fault> {
-        Ok(self.is_asleep()? && self.since()?.is_zero())
+        Ok(self.since()?.is_zero() && self.is_asleep()? && self.since()?.is_zero())
     }
 
     /// Waits until it has run for a while more, or gone to sleep.
