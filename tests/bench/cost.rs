@@ -257,7 +257,11 @@ pub fn call_tracing() {
             let mut time = |tracer: &dyn Fn() -> Option<Guard>| {
                 let _tracer = tracer();
                 client.repeat(script, 0.2);
-                client.repeat(script, 0.5)
+                // These add so little that the machine's drift would hide it.
+                match script == POINT_SELECT && level != "palloc" {
+                    true => relative_time(&mut client, script, None, true),
+                    false => client.repeat(script, 0.5),
+                }
             };
             let ours =
                 || Some(trace(pid, &["--level", level, "--budget", "none", "--duration", "1min"]).child);

@@ -27,15 +27,17 @@ impl Mapping {
         let (start, end) = fields.next()?.split_once('-')?;
         let hex = |digits| u64::from_str_radix(digits, 16).ok();
         let permissions = fields.next()?;
+        let (offset, inode) = (hex(fields.next()?)?, fields.nth(1)?.parse().ok()?);
+        let path = fields.next().unwrap_or_default().trim_ascii_start();
         Some(Self {
             range: hex(start)?..hex(end)?,
             readable: permissions.contains('r'),
             writable: permissions.contains('w'),
             executable: permissions.contains('x'),
             shared: permissions.contains('s'),
-            offset: hex(fields.next()?)?,
-            inode: fields.nth(1)?.parse().ok()?,
-            path: fields.next().unwrap_or_default().trim_start().trim_end_matches(" (deleted)").to_owned(),
+            offset,
+            inode,
+            path: path.strip_suffix(" (deleted)").unwrap_or(path).to_owned(),
         })
     }
 
@@ -72,7 +74,7 @@ pub struct Maps(Vec<Mapping>);
 impl Maps {
     pub fn read(pid: Pid) -> io::Result<Self> {
         let text = read_proc(pid, "maps", LONGEST_LIST)?;
-        Ok(Self(String::from_utf8_lossy(&text).lines().filter_map(Mapping::parse).collect()))
+        Ok(Self(String::from_utf8_lossy_owned(text).lines().filter_map(Mapping::parse).collect()))
     }
 
     pub fn iter(&self) -> std::slice::Iter<'_, Mapping> {
