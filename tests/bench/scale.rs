@@ -1,6 +1,7 @@
 //! What pgmemtrace itself takes on large servers.
 
 use std::{
+    io::{BufRead, BufReader},
     path::Path,
     process::{Command, Stdio},
 };
@@ -51,8 +52,10 @@ pub fn views(terminal: &mut Terminal, findings: &str) {
 /// From a recording's first tick until backends with nine tenths of the private memory have been inspected.
 fn seconds_to_ledgers(recording: &Path) -> f64 {
     let (mut uninspected, mut first) = (std::collections::BTreeMap::new(), None);
-    for line in shell(&format!("zstdcat {} || true", recording.display())).lines().skip(2) {
-        let tick: Value = serde_json::from_str(line).unwrap();
+    // It is still being written, so its last frame ends in an error.
+    let lines = BufReader::new(zstd::Decoder::new(fs::File::open(recording).unwrap()).unwrap()).lines();
+    for line in lines.map_while(Result::ok).skip(2) {
+        let tick: Value = serde_json::from_str(&line).unwrap();
         let (at, updates) =
             (tick.text("at").parse::<jiff::Timestamp>().unwrap(), tick["backends"].as_array());
         for update in updates.into_iter().flatten().filter(|_| first.is_none()) {
