@@ -85,6 +85,12 @@ static __always_inline bool is_mapping_call(long number)
 	return number == NR_BRK || number == NR_MMAP || number == NR_MUNMAP || number == NR_MREMAP;
 }
 
+/* The call that ends a process is the last chance to look at its mappings. */
+static __always_inline bool is_watched_call(long number)
+{
+	return is_mapping_call(number) || number == NR_EXIT_GROUP;
+}
+
 static __always_inline struct task_struct *current_task()
 {
 	return (struct task_struct *)bpf_get_current_task();

@@ -147,7 +147,7 @@ int BPF_PROG(on_mmap_lock, struct mm_struct *mm, bool write)
 
 static __always_inline void note_syscall(void *registers, long number)
 {
-	if (!is_mapping_call(number) && number != NR_EXIT_GROUP)
+	if (!is_watched_call(number))
 		return;
 	struct member *member = find_member(current_tgid());
 	if (!member)

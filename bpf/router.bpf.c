@@ -60,5 +60,5 @@ int route_mmap_lock(void *context)
 SEC("tp_btf/sys_enter")
 int BPF_PROG(route_syscall, void *registers, long number)
 {
-	return is_mapping_call(number) || number == NR_EXIT_GROUP ? pass_on(ctx, &syscall_handlers) : 0;
+	return is_watched_call(number) ? pass_on(ctx, &syscall_handlers) : 0;
 }

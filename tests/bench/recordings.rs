@@ -9,7 +9,7 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 
 use super::{
-    scale::{busy, cluster, size, views},
+    scale::{busy, cluster, reading, size, timed, views},
     *,
 };
 
@@ -180,10 +180,8 @@ pub fn sizing() {
     for hours in [1, 168] {
         write_hours(&minute, None, &path, hours);
         println!("{hours} h, {:.0} MB", size(&path) / MB as f64);
-        for arguments in [&["report"][..], &["size", "--set", "work_mem=8MB"], &["size", "--memory", "300MB"]]
-        {
-            let took = milliseconds(|| run(pgmemtrace(arguments).arg(&path).stdout(Stdio::null())));
-            println!("{}: {:.1} s", arguments.join(" "), took / 1e3);
+        for arguments in ["report", "size --set work_mem=8MB", "size --memory 300MB"] {
+            println!("{arguments}: {:.0} ms", timed(1, || reading(arguments, &path)));
         }
     }
 }

@@ -29,6 +29,13 @@ pub fn timed(runs: usize, mut command: impl FnMut() -> Command) -> Spread {
     Spread::of((0..runs).map(|_| milliseconds(|| run(command().stdout(Stdio::null())))))
 }
 
+/// The command that reads `recording`, given its other arguments with spaces between them.
+pub fn reading(arguments: &str, recording: &Path) -> Command {
+    let mut command = pgmemtrace(arguments.split(' '));
+    command.arg(recording);
+    command
+}
+
 /// `findings` is some text of that view.
 pub fn views(terminal: &mut Terminal, findings: &str) {
     let steps = [

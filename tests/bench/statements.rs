@@ -1,9 +1,7 @@
 //! Statements with very large plans or very deep calls, through each command.
 
-use std::process::Stdio;
-
 use super::{
-    scale::{cluster, size, timed},
+    scale::{cluster, reading, size, timed},
     *,
 };
 
@@ -33,7 +31,7 @@ fn measure(cluster: &Cluster, name: &str, statement: &str) {
         );
     }
     for arguments in ["report", "report --format json", "report --format html", "size"] {
-        let took = milliseconds(|| run(pgmemtrace(arguments.split(' ')).arg(&path).stdout(Stdio::null())));
+        let took = timed(3, || reading(arguments, &path));
         println!("{arguments}: {took:.0} ms");
     }
     let mut terminal = Terminal::open(pgmemtrace(["replay"]).arg(&path), 200, 50);

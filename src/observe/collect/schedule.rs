@@ -17,6 +17,7 @@ use super::{
 use crate::{
     domain::{
         records::{Activity, Backend, Pid},
+        threads,
         units::{MB, Time},
     },
     observe::{
@@ -40,7 +41,6 @@ const ABANDONED_COST: Duration = Duration::from_millis(200);
 const LARGE_NEWCOMER: u64 = 8 * MB;
 /// No inspection is started between ticks while this many are waiting.
 const MOST_HURRIED: usize = 4;
-const MOST_THREADS: usize = 4;
 const BETWEEN_TROUBLES: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -211,8 +211,7 @@ impl Schedule {
 
     /// For a snapshot, where someone waits for every process to be inspected.
     pub fn use_more_cpus(&mut self) {
-        self.worker
-            .use_threads(std::thread::available_parallelism().map_or(1, |cpus| cpus.get().min(MOST_THREADS)));
+        self.worker.use_threads(threads::for_long_task());
     }
 
     /// Starts a round, unless the last is still under way. With `everyone`, the budget is ignored.

@@ -68,7 +68,7 @@ const PROBED_CALLS: [&str; 5] = ["brk", "mmap", "munmap", "mremap", "exit_group"
 pub struct Tracer {
     pub mapping_hook: MappingHook,
     _kprobes: Vec<Link>,
-    _route: Route,
+    _route: Rc<Route>,
     ring: RingBuffer<'static>,
     received: Rc<RefCell<Vec<KernelEvent>>>,
     skeleton: TracerSkel<'static>,
@@ -82,26 +82,24 @@ impl Tracer {
         let first =
             std::env::var(FIRST_HOOK).ok().map(|name| MappingHook::from_str(&name, false)).transpose();
         let first = first.map_err(|error| anyhow!("{FIRST_HOOK}: {error}"))?.unwrap_or(MappingHook::MmapLock);
+        let route = Rc::new(Route::take(features)?);
+        let load = |hook| Self::load_with(route.clone(), features, hook).map_err(explain);
         if first == MappingHook::MmapLock && features.cheap_mmap_lock {
-            return Self::load_with(features, MappingHook::MmapLock);
+            return load(MappingHook::MmapLock);
         }
         // The older way to set a kprobe, which libbpf would fall back on, leaves it behind after a kill.
         let hooks = [MappingHook::Fentry].into_iter().chain(features.kprobes.then_some(MappingHook::Kprobes));
         // Lockdown, or a lack of rights, shows only in trying.
         for hook in hooks.filter(|hook| *hook >= first) {
-            match Self::load_with(features, hook) {
+            match load(hook) {
                 Ok(tracer) => return Ok(tracer),
                 Err(error) => log::debug!("the kernel refused {hook:?}: {error:#}"),
             }
         }
-        Self::load_with(features, MappingHook::SysEnter)
+        load(MappingHook::SysEnter)
     }
 
-    fn load_with(features: Features, mapping_hook: MappingHook) -> Result<Self> {
-        Self::load_on(Route::take(features)?, features, mapping_hook).map_err(explain)
-    }
-
-    fn load_on(route: Route, features: Features, mapping_hook: MappingHook) -> libbpf_rs::Result<Self> {
+    fn load_with(route: Rc<Route>, features: Features, mapping_hook: MappingHook) -> libbpf_rs::Result<Self> {
         let mut open = TracerSkelBuilder::default().open(Box::leak(Box::new(MaybeUninit::uninit())))?;
         let constants = open.maps.rodata_data.as_deref_mut().expect("the object has constants");
         constants.page_shift = PAGE_SIZE.trailing_zeros();

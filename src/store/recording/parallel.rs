@@ -12,10 +12,12 @@ use anyhow::Result;
 use serde::de::DeserializeOwned;
 
 use super::{Cursor, Entry, cursor::Source, sequence::Line};
-use crate::domain::{records::Tick, threads::lock, units::Time};
+use crate::domain::{
+    records::Tick,
+    threads::{self, lock},
+    units::Time,
+};
 
-/// More would wait for the one thread that takes the ticks in.
-const MOST_PARSERS: usize = 4;
 const BATCH_BYTES: usize = 256 << 10;
 
 /// Lines that follow each other, each with its tick if it is one.
@@ -65,7 +67,7 @@ impl Cursor {
         mut take: impl FnMut(Entry<S, &Tick>, f64) -> Result<()>,
     ) -> Result<Vec<Time>> {
         let (source, mut sequence) = (&Mutex::new(self.source), self.sequence);
-        let parsers = thread::available_parallelism().map_or(1, usize::from).min(MOST_PARSERS);
+        let parsers = threads::for_long_task();
         thread::scope(|scope| {
             let (queue, places) = mpsc::sync_channel(2 * parsers);
             for queue in std::iter::repeat_n(queue, parsers) {
