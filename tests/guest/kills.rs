@@ -190,6 +190,27 @@ fn without_bpf_a_parallel_join_is_not_taken_for_another_program() {
     remove_leftover_segments();
 }
 
+fn as_oom_daemon(cluster: &Cluster, script: &str) {
+    let daemon = cluster.path("systemd-oomd");
+    fs::copy("/bin/bash", &daemon).unwrap();
+    run(Command::new(daemon).args(["-c", script]));
+}
+
+#[test]
+fn a_kill_soon_after_another_shares_its_census_or_has_its_own() {
+    for seconds in [0.05, 0.5, 0.85] {
+        let cluster = Cluster::start(&[]);
+        let (session, recorder) = (cluster.session(), cluster.record(&[]));
+        as_oom_daemon(
+            &cluster,
+            &format!("kill -9 {}; sleep {seconds}; kill -9 {}", session.pid, cluster.pid),
+        );
+        recorder.wait_for_events("death", 1);
+        let lines = shell(&format!("zstdcat -f {}", recorder.stop().display()));
+        assert!(lines.contains(r#""census":"#) && !lines.contains(r#""is_from_log":true"#), "{seconds} s");
+    }
+}
+
 #[test]
 fn a_kill_by_an_oom_daemon_has_a_post_mortem() {
     let cgroup = Cgroup::new("daemon", 300);
@@ -197,11 +218,7 @@ fn a_kill_by_an_oom_daemon_has_a_post_mortem() {
     let (mut session, recorder) = (cluster.session(), cluster.record(&[]));
     cluster.hold(&mut session, 80);
     // As systemd-oomd does: every process of the cgroup, the oldest first.
-    let daemon = cluster.path("systemd-oomd");
-    fs::copy("/bin/bash", &daemon).unwrap();
-    run(Command::new(daemon)
-        .arg("-c")
-        .arg(format!("kill -9 $(<{}/cgroup.procs) || true", cgroup.0.display())));
+    as_oom_daemon(&cluster, &format!("kill -9 $(<{}/cgroup.procs) || true", cgroup.0.display()));
     recorder.wait_for_events("death", 1);
     let report = recorder.finish();
     let [death] = report.list("deaths") else { panic!("{:#}", report["deaths"]) };

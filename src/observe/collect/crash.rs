@@ -37,7 +37,9 @@ impl Fallen {
 
 /// Deaths that are not yet recorded, because the kernel's report and the other exits are still to come.
 pub struct Crash {
+    /// When the first of its deaths was noticed, and when the latest.
     pub noticed: Instant,
+    pub last_noticed: Instant,
     pub fallen: Vec<Fallen>,
     /// Every process that the cluster had.
     pub members: FxHashMap<Pid, LastState>,

@@ -29,7 +29,13 @@ impl Collector {
                 KernelEvent::FailedAllocation(capture) => self.on_failed_allocation(&capture),
                 KernelEvent::StatementEnd(end) => self.on_statement_end(&end),
                 KernelEvent::Stack(head, bytes) => self.on_stack(&head, &bytes),
-                KernelEvent::Kill(kill) => self.deaths.note_kill(&kill),
+                KernelEvent::Kill(kill) => {
+                    // A victim may be younger than the last tick.
+                    if self.processes.get(kill.header.pid).is_none() {
+                        self.processes.observe(&kill.process, kill.header.at);
+                    }
+                    self.deaths.note_kill(&kill);
+                }
                 KernelEvent::Stop(header) => self.on_stop(&header),
                 KernelEvent::OomVictim(header) => self.deaths.note_victim(header.pid),
                 KernelEvent::Resident(resident) => self.on_resident(&resident),

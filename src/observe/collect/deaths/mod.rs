@@ -214,6 +214,7 @@ impl Deaths {
             let members = states.map(|state| (state.pid, state)).collect();
             Crash {
                 noticed: Instant::now(),
+                last_noticed: Instant::now(),
                 fallen: Vec::new(),
                 members,
                 took_postmaster: false,
@@ -228,6 +229,7 @@ impl Deaths {
         if crash.is_aftermath && (!was_doomed || Some(pid) == postmaster) {
             (crash.is_aftermath, self.last_crash) = (false, Some(nanoseconds));
         }
+        crash.last_noticed = Instant::now();
         crash.members.insert(pid, victim.clone());
         if Some(pid) == postmaster {
             (crash.took_postmaster, crash.stop) = (true, self.stopping.behind_kill_at(at));
@@ -266,18 +268,19 @@ impl Deaths {
     /// The events of the deaths about which nothing more is awaited, and of the recovery from them. With
     /// `closing`, nothing is awaited.
     pub fn take_events(&mut self, processes: &Processes, closing: bool) -> Vec<Event> {
+        let is_dying = self
+            .signals
+            .iter()
+            .any(|(pid, sent)| sent.number == libc::SIGKILL && processes.get(*pid).is_some());
         let is_complete = |crash: &mut Crash| {
-            let age = crash.noticed.elapsed();
-            let lingering = crash.members.keys().filter(|pid| processes.get(**pid).is_some()).collect_vec();
-            let is_doomed =
-                |pid: &&Pid| self.signals.get(pid).is_some_and(|sent| sent.number == libc::SIGKILL);
-            let wait = match lingering.len() {
-                // The largest victim is the slowest to exit, and it belongs with the others.
-                _ if lingering.iter().any(is_doomed) => LONGEST_AFTERMATH,
+            let lingering = crash.members.keys().filter(|pid| processes.get(**pid).is_some()).count();
+            let wait = match lingering {
+                // A victim that is slow to exit belongs with the others, as its census does.
+                _ if is_dying || crash.last_noticed.elapsed() < SHORTEST_WAIT => LONGEST_AFTERMATH,
                 0..=SURVIVORS => SHORTEST_WAIT,
                 _ => LONGEST_WAIT,
             };
-            closing || age >= wait
+            closing || crash.noticed.elapsed() >= wait
         };
         self.vanished.clear();
         let mut events = Vec::new();
@@ -289,8 +292,7 @@ impl Deaths {
             self.marked.retain(|pid| processes.get(*pid).is_some());
         }
         // The victim of a census may have been another program, whose death took none of the cluster's.
-        let is_dying = self.crash.is_some() || self.signals.values().any(|sent| sent.number == libc::SIGKILL);
-        self.counted.take_if(|(.., at)| !is_dying && at.elapsed() >= LONGEST_WAIT);
+        self.counted.take_if(|(.., at)| self.crash.is_none() && !is_dying && at.elapsed() >= LONGEST_WAIT);
 
         if let (Some((since, nanoseconds)), None) = (self.down_since, &self.crash) {
             let newcomers = processes.iter().filter(|process| process.started > nanoseconds);

@@ -53,23 +53,53 @@ fn a_kill_of_a_process_that_a_crash_was_ending_has_no_post_mortem_of_its_own() {
     }
 }
 
+fn doom(deaths: &mut Deaths, processes: &mut Processes, pid: Pid) {
+    let process = bpf::process { pid, ..Default::default() };
+    processes.observe(&process, 0);
+    let header = bpf::header { pid, detail: libc::SIGKILL as u64, ..Default::default() };
+    deaths.note_kill(&bpf::kill { header, process, from_kernel: 1, ..Default::default() });
+    deaths.note_victim(pid);
+}
+
+fn end(deaths: &mut Deaths, processes: &mut Processes, pid: Pid) {
+    deaths.note_exit(pid, Some(libc::SIGKILL), 0, processes, Some(POSTMASTER));
+    processes.retire(pid, Time::MIN);
+}
+
+fn let_time_pass(deaths: &mut Deaths) {
+    let crash = deaths.crash.as_mut().unwrap();
+    crash.noticed -= 2 * LONGEST_WAIT;
+    crash.last_noticed -= 2 * LONGEST_WAIT;
+}
+
 #[test]
 fn a_victim_that_is_slow_to_exit_is_still_a_part_of_its_kill() {
-    let (mut deaths, mut processes) = (Deaths::new(Clock::new()), Processes::new(Clock::new()));
-    for pid in [100, 101] {
-        let process = bpf::process { pid, ..Default::default() };
-        processes.observe(&process, 0);
-        let header = bpf::header { pid, detail: libc::SIGKILL as u64, ..Default::default() };
-        deaths.note_kill(&bpf::kill { header, process, from_kernel: 1, ..Default::default() });
-        deaths.note_victim(pid);
+    for is_born_after_the_first_exit in [false, true] {
+        let (deaths, processes) = (&mut Deaths::new(Clock::new()), &mut Processes::new(Clock::new()));
+        doom(deaths, processes, 100);
+        if !is_born_after_the_first_exit {
+            processes.observe(&bpf::process { pid: 101, ..Default::default() }, 0);
+        }
+        end(deaths, processes, 100);
+        doom(deaths, processes, 101);
+        let_time_pass(deaths);
+        assert_eq!(deaths.take_events(processes, false).len(), 0);
+        end(deaths, processes, 101);
+        let_time_pass(deaths);
+        assert_eq!(deaths.take_events(processes, false).len(), 1);
     }
-    let recorded = [100, 101].map(|pid| {
-        deaths.note_exit(pid, Some(libc::SIGKILL), 0, &processes, Some(POSTMASTER));
-        processes.retire(pid, Time::MIN);
-        deaths.crash.as_mut().unwrap().noticed -= 2 * LONGEST_WAIT;
-        deaths.take_events(&processes, false).len()
-    });
-    assert_eq!(recorded, [0, 1]);
+}
+
+#[test]
+fn a_crash_is_left_open_after_each_of_its_deaths() {
+    let (deaths, processes) = (&mut Deaths::new(Clock::new()), &mut Processes::new(Clock::new()));
+    doom(deaths, processes, 100);
+    end(deaths, processes, 100);
+    let_time_pass(deaths);
+    let before = Instant::now();
+    doom(deaths, processes, 101);
+    end(deaths, processes, 101);
+    assert!(deaths.take_events(processes, false).is_empty() || before.elapsed() >= SHORTEST_WAIT);
 }
 
 #[test]
