@@ -106,12 +106,13 @@ __noinline int follow_statement()
 
 /*
  * The walk budget that a capture must leave unspent. Early growth leaves half, growth near the last
- * statement's peak leaves a quarter, and only growth far beyond that peak may spend it all.
+ * statement's peak leaves a quarter, and growth far beyond that peak may overdraw it by half.
+ * Later statements repay that, so the share holds.
  */
 static __always_inline __s64 credit_to_keep(struct member *member, __u64 grown)
 {
 	if (grown >= 16 * MEGABYTE && grown > 2 * member->previous_growth)
-		return 0;
+		return -WALK_SAVINGS / 2;
 	return grown >= member->previous_growth / 4 * 3 ? WALK_SAVINGS / 4 : WALK_SAVINGS / 2;
 }
 
