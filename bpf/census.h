@@ -12,7 +12,7 @@
 #define BETWEEN_CENSUSES (100 * MILLISECOND)
 
 struct census {
-	__u64 began, ended;
+	__u64 began, next_allowed;
 	__u64 first_task, next_task;
 	__u64 registers_offset;     /* in a task's kernel stack */
 	__u64 cgroups[MOST_LEVELS]; /* the postmaster's memory cgroup, and its ancestors */
@@ -133,11 +133,11 @@ __noinline int count_dynamic_segment(__u32 slot)
 __noinline int take_census(__u64 victim, __u64 budget)
 {
 	__u64 now = bpf_ktime_get_boot_ns();
-	if (census.ended && now < census.ended + BETWEEN_CENSUSES)
+	if (now < census.next_allowed)
 		return 0;
 	census.began = now;
-	/* For now, this keeps other CPUs out. */
-	census.ended = now + budget;
+	/* This keeps other CPUs out while it runs. */
+	census.next_allowed = now + budget + BETWEEN_CENSUSES;
 
 	struct task_struct *task = (struct task_struct *)victim;
 	struct cgroup_subsys_state *cgroup = memory_cgroup((struct task_struct *)postmaster_task);
@@ -158,7 +158,7 @@ __noinline int take_census(__u64 victim, __u64 budget)
 	count_segment(&main_segment, 1);
 	for (__u32 slot = 0; slot < SEGMENT_SLOTS && slot < slots_in_use; slot++)
 		count_dynamic_segment(slot);
-	census.ended = bpf_ktime_get_boot_ns();
+	census.next_allowed = bpf_ktime_get_boot_ns() + BETWEEN_CENSUSES;
 
 	struct header end = { .kind = EVENT_CENSUS, .pid = pid_at_level(task, tracer_level), .at = now };
 	if (bpf_ringbuf_output(&events, &end, sizeof(end), BPF_RB_FORCE_WAKEUP))

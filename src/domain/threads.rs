@@ -25,7 +25,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// How many threads share a long task. More than four would wait for the one that takes their results in.
+/// How many threads share a long task. At most four, since the server may need the other CPUs.
 pub fn for_long_task() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).min(4)
 }

@@ -205,7 +205,11 @@ fn a_kill_soon_after_another_shares_its_census_or_has_its_own() {
             &cluster,
             &format!("kill -9 {}; sleep {seconds}; kill -9 {}", session.pid, cluster.pid),
         );
-        recorder.wait_for_events("death", 1);
+        recorder.wait_for("both kills", |report| {
+            let kills =
+                report.list("deaths").iter().map(|death| 1 + death["also_killed"].as_u64().unwrap_or(0));
+            (kills.sum::<u64>() == 2).then_some(())
+        });
         let lines = shell(&format!("zstdcat -f {}", recorder.stop().display()));
         assert!(lines.contains(r#""census":"#) && !lines.contains(r#""is_from_log":true"#), "{seconds} s");
     }

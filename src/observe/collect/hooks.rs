@@ -31,9 +31,7 @@ impl Collector {
                 KernelEvent::Stack(head, bytes) => self.on_stack(&head, &bytes),
                 KernelEvent::Kill(kill) => {
                     // A victim may be younger than the last tick.
-                    if self.processes.get(kill.header.pid).is_none() {
-                        self.processes.observe(&kill.process, kill.header.at);
-                    }
+                    self.processes.observe(&kill.process, kill.header.at);
                     self.deaths.note_kill(&kill);
                 }
                 KernelEvent::Stop(header) => self.on_stop(&header),

@@ -63,9 +63,8 @@ impl Processes {
         self.all.get_mut(&pid).filter(|process| process.started < began)
     }
 
-    /// Takes in figures from the time `at`. Returns the process, and whether it has run since it
-    /// was last seen; or nothing if newer figures are known already.
-    pub fn observe(&mut self, figures: &bpf::process, at: u64) -> Option<(&mut TrackedProcess, bool)> {
+    /// Takes in figures from the time `at`. Returns the process, unless newer figures are known already.
+    pub fn observe(&mut self, figures: &bpf::process, at: u64) -> Option<&mut TrackedProcess> {
         let pid = figures.pid;
         if self.all.get(&pid).is_some_and(|known| known.started < figures.started) {
             self.retire(pid, self.clock.at(figures.started));
@@ -82,11 +81,7 @@ impl Processes {
         if figures.oom_score_adj != process.now.details.oom_score_adj {
             process.edit_details(|details| details.oom_score_adj = figures.oom_score_adj);
         }
-        let ran = std::mem::replace(&mut process.cpu_ns, figures.cpu_ns) != figures.cpu_ns;
-        if let Some(last) = &mut process.last_inspection {
-            last.ran |= ran;
-        }
-        Some((process, ran))
+        Some(process)
     }
 
     /// Applies a capture, which BPF made from inside the backend.

@@ -24,7 +24,9 @@ impl Collector {
         let mut ran = Vec::new();
         for figures in &sample.processes {
             self.statements.note_progress(figures.pid, &figures.statement, None);
-            if let Some((process, true)) = self.processes.observe(figures, began) {
+            if let Some(process) = self.processes.observe(figures, began)
+                && process.note_cpu_time(figures.cpu_ns)
+            {
                 self.watch.set_blind(figures.pid, process.is_blind());
                 ran.push(figures.pid);
             }

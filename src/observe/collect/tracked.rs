@@ -103,6 +103,15 @@ impl TrackedProcess {
         }
     }
 
+    /// Takes in its CPU time at a tick. Returns whether it has run since the tick before.
+    pub(super) fn note_cpu_time(&mut self, cpu_ns: u64) -> bool {
+        let ran = std::mem::replace(&mut self.cpu_ns, cpu_ns) != cpu_ns;
+        if let Some(last) = &mut self.last_inspection {
+            last.ran |= ran;
+        }
+        ran
+    }
+
     /// Whether its statements could take memory, or write temporary files, without a page fault.
     pub fn is_blind(&self) -> bool {
         let Backend { counters, activity, .. } = &self.now;

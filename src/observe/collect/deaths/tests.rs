@@ -74,11 +74,16 @@ fn let_time_pass(deaths: &mut Deaths) {
 
 #[test]
 fn a_victim_that_is_slow_to_exit_is_still_a_part_of_its_kill() {
-    for is_born_after_the_first_exit in [false, true] {
+    type Step = fn(&mut Deaths, &mut Processes, Pid);
+    let see: Step = |_, processes, pid| {
+        processes.observe(&bpf::process { pid, ..Default::default() }, 0);
+    };
+    // What has become of the second victim when the first exits.
+    for so_far in [Some(doom as Step), Some(see), None] {
         let (deaths, processes) = (&mut Deaths::new(Clock::new()), &mut Processes::new(Clock::new()));
         doom(deaths, processes, 100);
-        if !is_born_after_the_first_exit {
-            processes.observe(&bpf::process { pid: 101, ..Default::default() }, 0);
+        if let Some(step) = so_far {
+            step(deaths, processes, 101);
         }
         end(deaths, processes, 100);
         doom(deaths, processes, 101);
@@ -99,7 +104,11 @@ fn a_crash_is_left_open_after_each_of_its_deaths() {
     let before = Instant::now();
     doom(deaths, processes, 101);
     end(deaths, processes, 101);
-    assert!(deaths.take_events(processes, false).is_empty() || before.elapsed() >= SHORTEST_WAIT);
+    let crash = deaths.crash.as_mut().unwrap();
+    assert!(crash.last_noticed >= before);
+    // In the future, so that no stall of this test can close the crash.
+    crash.last_noticed += LONGEST_AFTERMATH;
+    assert_eq!(deaths.take_events(processes, false).len(), 0);
 }
 
 #[test]
