@@ -21,7 +21,7 @@ pub struct Outcome {
     pub pid: u32,
     /// Of that backend, at the end of its work.
     pub backend: Value,
-    /// The most that polling /proc saw, of what the script says to measure.
+    /// The most that /proc showed, of what the script says to measure.
     pub peak: u64,
 }
 
@@ -54,6 +54,12 @@ fn dynamic_shared(pid: u32) -> u64 {
         line.split([' ', '-']).take(2).map(|hex| u64::from_str_radix(hex, 16).unwrap()).collect::<Vec<_>>()
     });
     ranges.map(|range| range[1] - range[0]).sum()
+}
+
+/// A lower bound that has the peaks which are too short for polling. Mapped files and shared buffers only grow.
+fn anonymous_high_water(pid: u32) -> Option<u64> {
+    let figure = |name| try_proc_bytes(pid, "status", name);
+    figure("VmHWM")?.checked_sub(figure("RssFile")? + figure("RssShmem")?)
 }
 
 impl Reproducer {
@@ -144,18 +150,19 @@ impl Reproducer {
         wait_for("the setup's backend to exit", || {
             (start == 0 || self.measure(&cluster) <= start + 2 * MB).then_some(())
         });
+        // This resets the kernel's high-water mark.
+        fs::write(format!("/proc/{pid}/clear_refs"), "5").unwrap();
         let is_done = AtomicBool::new(false);
-        let (has_succeeded, peak) = thread::scope(|scope| {
+        let (has_succeeded, polled) = thread::scope(|scope| {
             let sample = || (!is_done.load(Ordering::Relaxed)).then(|| (pause(2), self.measure(&cluster)).1);
             let poll = scope.spawn(move || std::iter::from_fn(sample).max());
             let mark = player.play(work);
             is_done.store(true, Ordering::Relaxed);
-            (
-                mark.is_some(),
-                poll.join().unwrap().unwrap_or(0).max(self.measure(&cluster)).saturating_sub(start),
-            )
+            (mark.is_some(), poll.join().unwrap().unwrap_or(0).max(self.measure(&cluster)))
         });
         assert!(has_succeeded, "{}", cluster.log());
+        let high_water = anonymous_high_water(pid).filter(|_| self.header("measure").is_none());
+        let peak = polled.max(high_water.unwrap_or(0)).saturating_sub(start);
         let Some(recorder) = recorder else {
             return Outcome { report: Value::Null, pid, backend: Value::Null, peak };
         };
