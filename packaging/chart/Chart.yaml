@@ -1,6 +1,6 @@
 apiVersion: v2
 name: pgmemtrace
 description: Records the memory of every PostgreSQL pod, and says why one was OOM-killed
-version: 0.7.2
-appVersion: 0.7.2
+version: 0.7.3
+appVersion: 0.7.3
 kubeVersion: ">= 1.30.0-0"

@@ -101,6 +101,31 @@ fn a_container_whose_binary_and_libc_were_deleted_shows_both_pids() {
 }
 
 #[test]
+fn the_first_statement_of_a_slow_starter_is_seen_however_long_the_interval() {
+    let mut cluster = Cluster::create(&Postgres::usual(), &[]);
+    let gate = cluster.path("gate");
+    // A preloaded library runs after the pid file is written, and before shared memory is made.
+    let source = format!(
+        "#include \"postgres.h\"\n#include \"fmgr.h\"\n#include <unistd.h>
+         PG_MODULE_MAGIC; void _PG_init(void) {{ while (access({gate:?}, F_OK)) usleep(10000); }}"
+    );
+    let library = cluster.compile("slow.so", &source, &["-shared", "-fPIC"]);
+    cluster.wrapper = format!(r#"exec "$@" -c shared_preload_libraries={}"#, library.display());
+    let recorder = cluster.record(&["--interval", "1h"]);
+    let path = recorder.path.clone();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            wait_for("the attachment", || report(&path)["cluster"]["pid"].as_u64());
+            fs::write(&gate, "").unwrap();
+        });
+        cluster.launch();
+    });
+    recorder.wait_for("the status entries", |report| is_fully_attached(report).then_some(()));
+    cluster.sql("SELECT length(repeat(version(), 300000)) AS first_of_all");
+    assert!(recorder.finish().statement("first_of_all").number("peak_bytes") > 20 * MB);
+}
+
+#[test]
 fn it_waits_for_a_cluster_and_follows_it_through_crashes_and_restarts() {
     let mut cluster = Cluster::create(&Postgres::usual(), &[]);
     let recorder = cluster.record(&["--interval", "200ms"]);

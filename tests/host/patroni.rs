@@ -92,7 +92,9 @@ fn a_switchover_and_a_reinit_are_followed() {
         let pid_file = fs::read_to_string(home.join(MEMBERS[member]).join("postmaster.pid")).unwrap();
         let postmaster: u32 = pid_file.lines().next().unwrap().parse().unwrap();
         let place = wait_for(mark, || {
-            recording_of(member).filter(|place| report(place)["cluster"]["pid"] == postmaster)
+            let is_attached =
+                |report: Value| report["cluster"]["pid"] == postmaster && is_fully_attached(&report);
+            recording_of(member).filter(|place| is_attached(report(place)))
         });
         run(psql(member).args(["-c", &format!("SELECT length(repeat(version(), 300000)) AS {mark}")]));
         wait_for(mark, || report(&place)["statements"].to_string().contains(mark).then_some(()));

@@ -152,6 +152,13 @@ impl Running {
     }
 }
 
+/// Whether the hooks have what they need to see a statement of a server that has just started.
+pub fn is_fully_attached(report: &Value) -> bool {
+    let cluster = &report["cluster"];
+    cluster["ledger"]["shared_bytes"].as_u64() > Some(0)
+        && !cluster["missing"].to_string().contains("status array")
+}
+
 pub struct Recorder {
     pub running: Running,
     pub path: PathBuf,

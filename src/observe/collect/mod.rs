@@ -94,6 +94,8 @@ pub struct Collector {
     /// Since when every attempt to attach has failed.
     failing_since: Option<Instant>,
     search_cost: Duration,
+    /// Since when the cluster has been up without status entries.
+    starting_since: Option<Instant>,
     processes: Processes,
     schedule: Schedule,
     watch: Watch,
@@ -150,6 +152,7 @@ impl Collector {
             run: None,
             failing_since: None,
             search_cost: Duration::ZERO,
+            starting_since: None,
             processes: Processes::new(clock.clone()),
             schedule: Schedule::start(),
             watch: Watch::start(),

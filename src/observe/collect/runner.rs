@@ -143,6 +143,9 @@ impl Collector {
             if self.deaths.is_pending() {
                 due = due.min(Instant::now() + deaths::SHORTEST_WAIT);
             }
+            if let Some(search) = self.next_search_for_statuses() {
+                due = due.min(search.into());
+            }
         }
         let _ = ticks.send(self.collect(TickKind::Last));
         Ok(())

@@ -25,6 +25,8 @@ const REST: u32 = 50;
 /// A postmaster that is starting or dying may be unreadable for a moment, which is not worth a word.
 const GRACE: Duration = Duration::from_secs(2);
 const BETWEEN_FAILURES: Duration = Duration::from_secs(2);
+/// Status entries that are missing for longer than this have probably failed their checks for good.
+const LONGEST_START: Duration = Duration::from_secs(10);
 
 impl Collector {
     pub(super) fn attach(&mut self, postmaster: Postmaster) -> Result<()> {
@@ -67,6 +69,18 @@ impl Collector {
         } else {
             (self.search_cost * REST).clamp(BETWEEN_SEARCHES, BETWEEN_FAILURES)
         }
+    }
+
+    /// A postmaster makes its status entries soon after it starts, and anew after a crash. The hooks see no
+    /// statement until a tick has found them, so this says when to take one for that.
+    pub(super) fn next_search_for_statuses(&mut self) -> Option<Instant> {
+        let are_missing =
+            self.cluster.up && self.run.as_ref().is_some_and(|run| run.attachment.status_address() == 0);
+        self.starting_since = are_missing.then(|| self.starting_since.unwrap_or_else(Instant::now));
+        self.starting_since.filter(|since| since.elapsed() < LONGEST_START)?;
+        // The last survey saw a server that was only half made.
+        self.surveyed = None;
+        Some(Instant::now() + BETWEEN_SEARCHES)
     }
 
     /// Attaches to the cluster if it has come up. Returns whether there is news that should not wait.
