@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::{ClusterLedger, State};
 use crate::domain::{
-    records::{Backend, ContextTotal, Counters, Growth, Pid, Tick, Update},
+    records::{Backend, Birth, ContextTotal, Counters, Growth, Pid, Tick, Update},
     text::Text,
     units::{KB, MB, Time, sum},
 };
@@ -151,8 +151,11 @@ impl History {
         {
             return;
         }
+        // A tick is stamped after its sample, so a process that it lacks may be a little older than it.
+        let is_new = |born: &Birth| born.at > self.now - RATE_PERIOD && self.cluster.at(at).is_some();
+        let born = update.born.filter(is_new);
         let process = self.processes.entry(update.pid).or_default();
-        if let Some(born) = update.born.filter(|born| born.at > self.now && self.cluster.at(at).is_some()) {
+        if let Some(born) = born {
             process.private.push(born.at, 0);
             process.inspected.push(born.at, Inspected::default());
         }
@@ -235,6 +238,18 @@ impl History {
             return 0;
         };
         ((private as f64 - *then as f64) / end.since(since).as_secs_f64().max(1.0)) as i64
+    }
+
+    /// The highest rate over a whole period that ended in the `span` before `end`, in bytes per second.
+    /// Only what is still a part of `private` counts.
+    pub(super) fn fastest_growth(&self, pid: Pid, end: Time, span: Duration, private: u64) -> u64 {
+        let Some(ProcessHistory { private: series, .. }) = self.of_process(pid) else { return 0 };
+        let gains =
+            series.0.iter().filter(|(at, _)| (end - span..=end).contains(at)).filter_map(|(at, held)| {
+                let (_, before) = series.from(*at - RATE_PERIOD)?;
+                private.min(*held).checked_sub(*before)
+            });
+        gains.max().unwrap_or(0) / RATE_PERIOD.as_secs()
     }
 
     /// How fast one of a backend's counts has lately been rising, per second.

@@ -11,6 +11,9 @@ use crate::domain::{
 };
 
 const MOST_OTHERS: usize = 10;
+const LEAD_UP: Duration = Duration::from_secs(60);
+/// Growth has stalled if it is this many times slower than it was in the lead-up.
+const STALLED: u64 = 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct PostMortem {
@@ -39,7 +42,7 @@ impl PostMortem {
             death: death.clone(),
             further_deaths: death.also_killed.unwrap_or(0),
             ledger: history.cluster.at(at).map(|sample| sample.ledger),
-            last_minute: history.cluster.steps(at, Duration::from_secs(60), 60, |sample| sample.used),
+            last_minute: history.cluster.steps(at, LEAD_UP, 60, |sample| sample.used),
             fastest_grower: None,
             recovered: None,
         };
@@ -70,12 +73,16 @@ impl PostMortem {
         }
     }
 
+    /// At its limit a cluster may thrash for a long time before the kill. The growth that took it there then counts.
     fn find_fastest(&mut self, at: Time, history: &History) {
-        let rates = self
-            .processes()
-            .map(|state| (state.pid, history.growth_until(state.pid, at, state.counters.private())));
-        let fastest = rates.max_by_key(|(_, rate)| *rate).filter(|(_, rate)| *rate >= SLOWEST_GROWTH as i64);
-        self.fastest_grower = fastest.map(|(pid, rate)| (pid, rate as u64));
+        let fastest = |rate: &dyn Fn(Pid, u64) -> u64| {
+            let rates = self.processes().map(|state| (state.pid, rate(state.pid, state.counters.private())));
+            rates.max_by_key(|(_, rate)| *rate).unwrap_or_default()
+        };
+        let last = fastest(&|pid, private| history.growth_until(pid, at, private).max(0) as u64);
+        let earlier = fastest(&|pid, private| history.fastest_growth(pid, at, LEAD_UP, private));
+        let (pid, rate) = if earlier.1 / STALLED > last.1 { earlier } else { last };
+        self.fastest_grower = (rate >= SLOWEST_GROWTH).then_some((pid, rate));
     }
 
     /// The victim, and then the largest of the other processes.
@@ -99,5 +106,74 @@ impl PostMortem {
 
     pub fn points(&self, state: &LastState) -> i64 {
         oom_points(state.counters.oom_weight(), state.oom_score_adj, self.limit().unwrap_or(0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        domain::{
+            records::{Birth, Counters, Tick},
+            units::MB,
+        },
+        explain::model::Model,
+    };
+
+    /// The millisecond of a birth, and the megabytes that the process has from each of some seconds on.
+    type Life<'a> = (u64, &'a [(u64, u64)]);
+
+    /// Which of `lives` grew fastest, and by how many megabytes a second, if there is a kill at 100 s.
+    fn fastest_of(lives: &[Life]) -> Option<(Pid, u64)> {
+        let time = |milliseconds| Time::from_postgres(1).unwrap() + Duration::from_millis(milliseconds);
+        let backends_at = |second: u64| {
+            (0..).zip(lives).filter_map(move |(pid, (born, sizes))| {
+                let (_, megabytes) = sizes.iter().rfind(|(from, _)| *from <= second)?;
+                let born = Birth { at: time(*born), ..Birth::default() };
+                let counters = Counters { anon: megabytes * MB, ..Counters::default() };
+                Some(Backend { pid, born, counters, ..Backend::default() })
+            })
+        };
+        let mut model = Model::default();
+        for second in 1..100 {
+            let updates = backends_at(second).filter_map(|backend| {
+                backend.update_since(model.state.backends.get(&backend.pid).unwrap_or(&Backend::default()))
+            });
+            model.apply(&Tick { at: time(second * 1000), backends: updates.collect(), ..Tick::default() });
+        }
+        let mut states = backends_at(100).map(|Backend { pid, counters, .. }| LastState {
+            pid,
+            counters,
+            ..LastState::default()
+        });
+        let death =
+            Death { victim: states.next().unwrap(), others: Some(states.collect()), ..Death::default() };
+        PostMortem::new(time(100_000), &death, &model.history)
+            .fastest_grower
+            .map(|(pid, rate)| (pid, rate / MB))
+    }
+
+    #[test]
+    fn the_fastest_grower_is_that_of_the_last_seconds() {
+        assert_eq!(fastest_of(&[(0, &[(0, 5), (60, 105)]), (0, &[(0, 5), (98, 55)])]), Some((1, 10)));
+    }
+
+    #[test]
+    fn after_a_stall_the_fastest_grower_is_the_one_that_led_to_it() {
+        let stalled: Life = (0, &[(0, 5), (78, 55), (80, 105)]);
+        assert_eq!(fastest_of(&[stalled]), Some((0, 20)));
+        assert_eq!(fastest_of(&[stalled, (0, &[(0, 5), (98, 7)])]), Some((0, 20)));
+    }
+
+    #[test]
+    fn growth_that_is_old_or_was_given_back_does_not_count() {
+        assert_eq!(fastest_of(&[(0, &[(0, 5), (30, 500)]), (0, &[(0, 5), (70, 500), (80, 5)])]), None);
+    }
+
+    #[test]
+    fn a_process_grew_from_nothing_only_if_it_is_new() {
+        // The tick at 97 s had taken its sample before this birth.
+        assert_eq!(fastest_of(&[(96_990, &[(98, 91)])]), Some((0, 30)));
+        assert_eq!(fastest_of(&[(0, &[(98, 91)])]), None);
     }
 }
