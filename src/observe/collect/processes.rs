@@ -123,7 +123,7 @@ impl Processes {
     }
 
     /// Reads who the given processes are and what they do. Returns the status of those that have one.
-    pub fn identify(&mut self, pids: &[Pid], attachment: &mut Attachment) -> FxHashMap<Pid, Status> {
+    pub fn identify(&mut self, pids: &[Pid], attachment: &Attachment) -> FxHashMap<Pid, Status> {
         for pid in pids {
             let Some(process) = self.all.get_mut(pid).filter(|process| !process.named) else { continue };
             let is_postmaster = *pid == attachment.postmaster.pid;
@@ -139,7 +139,7 @@ impl Processes {
         }
 
         let mut statuses = FxHashMap::default();
-        let Some((array, mut segment)) = attachment.statuses() else { return statuses };
+        let Some((array, mut segment)) = attachment.open_statuses() else { return statuses };
         let (layout, mut entries) = (attachment.layout(), None);
         for pid in pids.iter().filter(|pid| **pid != attachment.postmaster.pid) {
             let Some(process) = self.all.get_mut(pid) else { continue };

@@ -108,7 +108,7 @@ impl Collector {
         };
         let mut due = Instant::now();
         loop {
-            let wake = if self.cluster.up { due } else { due.min(Instant::now() + self.between_searches()) };
+            let wake = self.until_search().map_or(due, |wait| due.min(Instant::now() + wait));
             let steps = self.watch.next_step().into_iter().chain(self.guard.next_look());
             let wake = steps.map(Instant::from).fold(wake, Instant::min);
             tokio::select! {
@@ -125,7 +125,7 @@ impl Collector {
             }
             self.keep_guard()?;
             self.keep_watch();
-            let is_urgent = !self.cluster.up && self.look_for_postmaster()
+            let is_urgent = self.search()
                 || self.guard.has_news
                 || self.statements.waiting() + self.processes.departures() > MOST_WAITING;
             if is_urgent || Instant::now() >= due {
@@ -142,9 +142,6 @@ impl Collector {
             // However long the interval, a death is not kept waiting.
             if self.deaths.is_pending() {
                 due = due.min(Instant::now() + deaths::SHORTEST_WAIT);
-            }
-            if let Some(search) = self.next_search_for_statuses() {
-                due = due.min(search.into());
             }
         }
         let _ = ticks.send(self.collect(TickKind::Last));

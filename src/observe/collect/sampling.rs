@@ -41,6 +41,7 @@ impl Collector {
         }
 
         if self.cluster.up {
+            self.look_for_statuses();
             self.follow_sessions(&ran, began);
         }
         Ok(())
@@ -55,8 +56,7 @@ impl Collector {
 
     /// Reads the status of the processes that `ran`, and ends the statements that were over by `began`.
     fn follow_sessions(&mut self, ran: &[Pid], began: u64) {
-        let Some(PostmasterRun { attachment, .. }) = &mut self.run else { return };
-        let status_address = attachment.status_address();
+        let Some(PostmasterRun { attachment, .. }) = &self.run else { return };
         for (pid, status) in self.processes.identify(ran, attachment) {
             let Some(id) = self.statements.current(pid) else { continue };
             let is_same = status.statement_id == id;
@@ -73,9 +73,6 @@ impl Collector {
                 let private = self.processes.get(pid).map(|process| process.now.counters.private());
                 self.statements.leave(pid, private, ended);
             }
-        }
-        if attachment.status_address() != status_address {
-            self.sampler.configure(attachment.for_hooks());
         }
     }
 

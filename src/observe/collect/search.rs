@@ -18,7 +18,7 @@ use crate::{
     },
 };
 
-/// How often a cluster that is down is looked for. A crash loop may leave it up for only a moment.
+/// How often a cluster that is down or starting is looked at. A crash loop may leave it up for only a moment.
 const BETWEEN_SEARCHES: Duration = Duration::from_millis(100);
 /// A search reads every process's entry in /proc. The next waits this many times as long as that took.
 const REST: u32 = 50;
@@ -59,32 +59,46 @@ impl Collector {
         }
         self.run = Some(PostmasterRun { stacks, cgroups, attachment });
         (self.cluster.pid, self.cluster.up, self.surveyed) = (Some(pid), true, None);
+        self.starting_since = None;
         self.tracing.iter_mut().for_each(Tracing::stop);
         Ok(())
     }
 
-    pub(super) fn between_searches(&self) -> Duration {
-        if self.cluster.unreadable.is_some() {
-            BETWEEN_FAILURES
+    /// How long until the next search, if the postmaster or its status entries are wanted.
+    pub(super) fn until_search(&self) -> Option<Duration> {
+        if self.cluster.up {
+            self.starting_since.filter(|since| since.elapsed() < LONGEST_START).map(|_| BETWEEN_SEARCHES)
+        } else if self.cluster.unreadable.is_some() {
+            Some(BETWEEN_FAILURES)
         } else {
-            (self.search_cost * REST).clamp(BETWEEN_SEARCHES, BETWEEN_FAILURES)
+            Some((self.search_cost * REST).clamp(BETWEEN_SEARCHES, BETWEEN_FAILURES))
         }
     }
 
+    /// Looks for whatever is wanted. Returns whether there is news that should not wait.
+    pub(super) fn search(&mut self) -> bool {
+        self.until_search().is_some()
+            && if self.cluster.up { self.look_for_statuses() } else { self.look_for_postmaster() }
+    }
+
     /// A postmaster makes its status entries soon after it starts, and anew after a crash. The hooks see no
-    /// statement until a tick has found them, so this says when to take one for that.
-    pub(super) fn next_search_for_statuses(&mut self) -> Option<Instant> {
-        let are_missing =
-            self.cluster.up && self.run.as_ref().is_some_and(|run| run.attachment.status_address() == 0);
-        self.starting_since = are_missing.then(|| self.starting_since.unwrap_or_else(Instant::now));
-        self.starting_since.filter(|since| since.elapsed() < LONGEST_START)?;
-        // The last survey saw a server that was only half made.
-        self.surveyed = None;
-        Some(Instant::now() + BETWEEN_SEARCHES)
+    /// statement until they are told where those are. Returns whether they have come, gone or moved.
+    pub(super) fn look_for_statuses(&mut self) -> bool {
+        let Some(PostmasterRun { attachment, .. }) = &mut self.run else { return false };
+        let before = attachment.status_address();
+        attachment.renew_statuses();
+        let address = attachment.status_address();
+        self.starting_since = (address == 0).then(|| self.starting_since.unwrap_or_else(Instant::now));
+        if address != before {
+            self.sampler.configure(attachment.for_hooks());
+            // What the last survey says of the shared memory no longer holds.
+            self.surveyed = None;
+        }
+        address != before
     }
 
     /// Attaches to the cluster if it has come up. Returns whether there is news that should not wait.
-    pub(super) fn look_for_postmaster(&mut self) -> bool {
+    fn look_for_postmaster(&mut self) -> bool {
         let before = cpu_time(false);
         let found = self.options.target.find();
         self.search_cost = cpu_time(false) - before;

@@ -113,19 +113,24 @@ impl Attachment {
         self.statuses.zip(self.shared.as_ref()?.open())
     }
 
-    /// Like `open_statuses`, but it finds them again: after a crash, the postmaster makes them anew.
-    pub fn statuses(&mut self) -> Option<(StatusArray, Segment)> {
-        self.open_statuses().or_else(|| {
-            let pid = self.postmaster.pid;
-            (self.shared, self.statuses) = find_shared(pid, &Maps::read(pid).ok()?, &self.layout().offsets);
-            // A postmaster that was still starting had no entries yet to check the layout against.
-            if self.statuses?.entry_size != self.layout().offsets.status_size {
-                self.statuses = None;
-                *self = Self::new(self.postmaster.clone(), self.inspector.disclosure.clone()).ok()?;
-            }
-            self.inspector.status_array.store(self.status_address(), Ordering::Relaxed);
-            self.open_statuses()
-        })
+    /// Finds the status entries if those that it knew are gone: after a crash, the postmaster makes them anew.
+    pub fn renew_statuses(&mut self) {
+        if self.open_statuses().is_some() {
+            return;
+        }
+        let pid = self.postmaster.pid;
+        let Ok(maps) = Maps::read(pid) else { return };
+        (self.shared, self.statuses) = find_shared(pid, &maps, &self.layout().offsets);
+        let Some(array) = self.statuses else { return };
+        // A postmaster that was still starting had no entries yet to check the layout against.
+        if array.entry_size != self.layout().offsets.status_size {
+            self.statuses = None;
+            let Ok(checked) = Self::new(self.postmaster.clone(), self.inspector.disclosure.clone()) else {
+                return;
+            };
+            *self = checked;
+        }
+        self.inspector.status_array.store(self.status_address(), Ordering::Relaxed);
     }
 
     /// The address of the status entries. What `for_hooks` returns changes only when this does.
