@@ -109,8 +109,7 @@ fn the_first_statement_of_a_slow_starter_is_seen_however_long_the_interval() {
         "#include \"postgres.h\"\n#include \"fmgr.h\"\n#include <unistd.h>
          PG_MODULE_MAGIC; void _PG_init(void) {{ while (access({gate:?}, F_OK)) usleep(10000); }}"
     );
-    let library = cluster.compile("slow.so", &source, &["-shared", "-fPIC"]);
-    cluster.wrapper = format!(r#"exec "$@" -c shared_preload_libraries={}"#, library.display());
+    cluster.preload(&source);
     let recorder = cluster.record(&["--interval", "1h"]);
     let path = recorder.path.clone();
     std::thread::scope(|scope| {

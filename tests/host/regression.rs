@@ -34,8 +34,7 @@ fn every_plan_of_the_regression_suite_is_understood() {
     let postgres = Postgres::fetched("regression");
     let settings = ["max_prepared_transactions = 2", "shared_buffers = 128MB"];
     let mut cluster = Cluster::create(&postgres, &settings);
-    let library = cluster.compile("linger.so", LINGER, &["-shared", "-fPIC"]);
-    cluster.wrapper = format!(r#"exec "$@" -c shared_preload_libraries={}"#, library.display());
+    cluster.preload(LINGER);
     cluster.launch();
     let (suite, output) = (cluster.path("suite"), cluster.path("output"));
     shell(&format!(

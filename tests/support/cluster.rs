@@ -182,6 +182,12 @@ impl Cluster {
         built
     }
 
+    /// Builds C into a library that the server loads at its next launch.
+    pub fn preload(&mut self, source: &str) {
+        let library = self.compile("preloaded.so", source, &["-shared", "-fPIC"]);
+        self.wrapper = format!(r#"exec "$@" -c shared_preload_libraries={}"#, library.display());
+    }
+
     /// Creates a C function from its body, and returns its library.
     pub fn c_function(&self, name: &str, arguments: &str, body: &str) -> PathBuf {
         let source = format!(

@@ -74,19 +74,19 @@ fn let_time_pass(deaths: &mut Deaths) {
 
 #[test]
 fn a_victim_that_is_slow_to_exit_is_still_a_part_of_its_kill() {
-    type Step = fn(&mut Deaths, &mut Processes, Pid);
-    let see: Step = |_, processes, pid| {
-        processes.observe(&bpf::process { pid, ..Default::default() }, 0);
-    };
-    // What has become of the second victim when the first exits.
-    for so_far in [Some(doom as Step), Some(see), None] {
+    // What is known of the second victim when the first exits.
+    for (is_seen, is_doomed) in [(true, true), (true, false), (false, false)] {
         let (deaths, processes) = (&mut Deaths::new(Clock::new()), &mut Processes::new(Clock::new()));
         doom(deaths, processes, 100);
-        if let Some(step) = so_far {
-            step(deaths, processes, 101);
+        if is_doomed {
+            doom(deaths, processes, 101);
+        } else if is_seen {
+            processes.observe(&bpf::process { pid: 101, ..Default::default() }, 0);
         }
         end(deaths, processes, 100);
-        doom(deaths, processes, 101);
+        if !is_doomed {
+            doom(deaths, processes, 101);
+        }
         let_time_pass(deaths);
         assert_eq!(deaths.take_events(processes, false).len(), 0);
         end(deaths, processes, 101);
